@@ -7,8 +7,9 @@ from support.machines import cause_ids, needs_a_compiler
 from support.processes import deepspeed_is_at_least
 
 from opforge import cli, ops
-from opforge.doctor import probes, selftest
+from opforge.doctor import probes, trials
 from opforge.doctor.build_setup import Setup
+from opforge.doctor.trials import optimizers
 
 pytestmark = needs_a_compiler
 on_the_cpu_accelerator = pytest.mark.skipif(not deepspeed_is_at_least("0.14.1"), reason="it needs Intel's extension")
@@ -121,11 +122,11 @@ def test_a_package_that_fails_to_import(machine, package, code, message, causes)
 
 @pytest.mark.parametrize("name", [name for name in ops.SERVED if name.startswith(("cpu_", "fused_"))])
 def test_a_wrong_answer_is_noticed(name, device, monkeypatch):
-    assert selftest.check(name, device.type).startswith("compiled for")
-    step = selftest._step
-    monkeypatch.setattr(selftest, "_step", lambda *arguments: (step(*arguments), arguments[2][-1].add_(1e-5)))
+    assert trials.check(name, device.type).startswith("compiled for")
+    step = optimizers._step
+    monkeypatch.setattr(optimizers, "_step", lambda *arguments: (step(*arguments), arguments[2][-1].add_(1e-5)))
     with pytest.raises(ArithmeticError, match="wrong answer"):
-        selftest.check(name, device.type)
+        trials.check(name, device.type)
 
 
 @pytest.mark.parametrize(

@@ -62,13 +62,13 @@ def _about_torch(*wanted: str) -> Answers:
         return
     import torch
 
-    from opforge.doctor import selftest
+    from opforge.doctor import trials
 
     yield "version", torch.__version__
     accelerator = "cuda" if torch.cuda.is_available() and os.environ.get("DS_ACCELERATOR") != "cpu" else "cpu"
     for name in ops.SERVED:
         try:
-            yield name, (True, selftest.check(name, accelerator))
+            yield name, (True, trials.check(name, accelerator))
         except Exception as error:
             yield name, (False, f"{type(error).__name__}: {error}")
     if "setup" in wanted:

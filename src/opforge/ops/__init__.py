@@ -5,7 +5,10 @@ from __future__ import annotations
 import importlib
 import os
 from types import ModuleType
-from typing import Literal, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Literal, NamedTuple, NoReturn
+
+if TYPE_CHECKING:
+    import torch
 
 
 class Op(NamedTuple):
@@ -51,10 +54,17 @@ def load(name: str) -> ModuleType:
     return module
 
 
-def describe(name: str, accelerator: str) -> str:
-    """Say what will do the op's work, given the type of device that DeepSpeed trains on."""
+def device_of(name: str, accelerator: str) -> torch.device:
+    """Where the op's tensors usually are, given the type of device that DeepSpeed trains on."""
     import torch
 
+    if SERVED[name].runs_on == "accelerator" and accelerator == "cuda" and torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
+
+
+def describe(name: str, accelerator: str) -> str:
+    """Say what will do the op's work."""
     from opforge import compiler
 
     runs_on = SERVED[name].runs_on
@@ -66,5 +76,4 @@ def describe(name: str, accelerator: str) -> str:
         from opforge.storage import worker
 
         return worker.describe()
-    on_gpu = runs_on == "accelerator" and accelerator == "cuda" and torch.cuda.is_available()
-    return compiler.describe(torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu"))
+    return compiler.describe(device_of(name, accelerator))

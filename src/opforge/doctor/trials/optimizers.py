@@ -1,16 +1,13 @@
-"""Run each op that we serve on a small input, and check it against the formula in float64."""
+"""One step of each optimizer op, against its formula in float64."""
 
 from __future__ import annotations
 
-import struct
-import tempfile
+import functools
 from collections.abc import Callable
 from types import ModuleType
 
 import torch
 from torch import Tensor
-
-from opforge import ops
 
 _LR, _BETA1, _BETA2, _EPS, _DECAY = 0.1, 0.9, 0.99, 1e-8, 0.01
 _ID = 1 << 40
@@ -59,39 +56,18 @@ def _step(name: str, op: ModuleType, param: Tensor, grad: Tensor, mean: Tensor, 
 _FORMULAS: dict[str, Callable[..., Tensor]] = {"adam": _adam, "lion": _lion, "adagrad": _adagrad, "lamb": _lamb}
 
 
-def _round_trip(op: ModuleType) -> bool:
-    handle, written, read = op.aio_handle(4096, 4), torch.arange(5120), torch.zeros(5120, dtype=torch.int64)
-    with tempfile.NamedTemporaryFile() as file:
-        counts = handle.sync_pwrite(written, file.name), handle.sync_pread(read, file.name)
-    return counts == (1, 1) and torch.equal(read, written)
-
-
-def _locks(op: ModuleType) -> bool:
-    tensor = (handle := op.pin_handle()).new_cpu_locked_tensor(9, torch.ones(1)).fill_(2)
-    return bool(tensor.sum() == 18 and handle.is_pinned(tensor[1:]) and handle.free_cpu_locked_tensor(tensor))
-
-
-_OTHERS: dict[str, Callable[[ModuleType], bool]] = {
-    "deepspeed_shm_comm": lambda op: op.inference_all_reduce(torch.ones(1), None) == -1,
-    "async_io": _round_trip,
-    "pin_memory": _locks,
-    "utils": lambda op: bytes(op.cast_to_byte_tensor(torch.tensor([1.5])).tolist()) == struct.pack("f", 1.5),
-}
-
-
-def check(name: str, accelerator: str) -> str:
-    """Return what ran the op, or raise."""
-    op, runs_on = ops.load(name), ops.SERVED[name].runs_on
-    if name in _OTHERS:
-        if not _OTHERS[name](op):
-            raise ArithmeticError("wrong answer")
-        return ops.describe(name, accelerator)
+def _try(name: str, op: ModuleType, device: torch.device) -> None:
     # Long enough for the vector loop, with a tail.
     inputs = (torch.rand(4, 5003, generator=torch.Generator().manual_seed(0)) + 0.1).unbind()
     inputs[1][::2] *= -100
     expected = _FORMULAS[name.partition("_")[2]](*(tensor.double() for tensor in inputs))
-    param, *rest = (tensor.to(accelerator if runs_on == "accelerator" else "cpu", copy=True) for tensor in inputs)
+    param, *rest = (tensor.to(device, copy=True) for tensor in inputs)
     _step(name, op, param, *rest)
     if not (error := float((param.cpu() - expected).abs().max())) < 1e-6:
         raise ArithmeticError(f"wrong answer: off by {error:.3g}")
-    return ops.describe(name, accelerator)
+
+
+TRIALS: dict[str, Callable[[ModuleType, torch.device], None]] = {
+    name: functools.partial(_try, name)
+    for name in ("cpu_adam", "cpu_adagrad", "cpu_lion", "fused_adam", "fused_lamb", "fused_lion")
+}
