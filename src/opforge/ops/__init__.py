@@ -37,6 +37,11 @@ SERVED = {
 }
 
 
+def asked_native() -> set[str]:
+    """The names in OPFORGE_NATIVE, whether or not we serve them."""
+    return {name.strip() for name in os.environ.get("OPFORGE_NATIVE", "").split(",")} - {""}
+
+
 def load(name: str) -> ModuleType:
     """Return what DeepSpeed gets in place of the compiled extension."""
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
-import os
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -24,7 +23,7 @@ _CUDA_OR_CPU_BUILDER = re.compile(r"(deepspeed\.ops\.)?op_builder(\.cpu)?\.\w+")
 _LINKED_TO = ("async_io", "pin_memory")
 
 _bases: list[type] = []
-_inside_native = ContextVar("whether a native op is being probed or loaded", default=False)
+_wanted: ContextVar[str | None] = ContextVar("the outermost native op that is being probed or loaded", default=None)
 _guarded: ContextVar[object] = ContextVar("the builder whose build is under way", default=None)
 
 
@@ -32,17 +31,13 @@ def is_active() -> bool:
     return bool(_bases)
 
 
-def _native_ops() -> set[str]:
-    return {name.strip() for name in os.environ.get("OPFORGE_NATIVE", "").split(",")} - {""}
-
-
 def _served_ops() -> dict[str, ops.Op]:
-    native = _native_ops()
+    native = ops.asked_native()
     return {name: op for name, op in ops.SERVED.items() if name not in native}
 
 
 def warn_about_unknown_native_ops() -> None:
-    if unknown := _native_ops() - ops.SERVED.keys():
+    if unknown := ops.asked_native() - ops.SERVED.keys():
         _log.warning(
             "OPFORGE_NATIVE has no effect on %s; the ops that opforge serves are %s",
             ", ".join(map(repr, sorted(unknown))),
@@ -56,7 +51,7 @@ def _is_for_cuda_or_cpu(builder: Any) -> bool:
 
 
 def _serves(builder: Any) -> bool:
-    if getattr(builder, "name", None) in _LINKED_TO and _inside_native.get():
+    if getattr(builder, "name", None) in _LINKED_TO and _wanted.get():
         return False
     return getattr(builder, "name", None) in _served_ops() and _is_for_cuda_or_cpu(builder)
 
@@ -112,7 +107,7 @@ def _wrap_load(original: Callable[..., Any]) -> Callable[..., Any]:
     def load(self: Any, *args: Any, **kwargs: Any) -> Any:
         if _serves(self):
             return _serve(self.name)
-        with _setting(_inside_native, True):
+        with _setting(_wanted, _wanted.get() or self.name):
             return original(self, *args, **kwargs)
 
     return load
@@ -127,7 +122,7 @@ def _wrap_build(original: Callable[..., Any]) -> Callable[..., Any]:
         from opforge.plugin import guard
 
         with _setting(_guarded, self):
-            return guard.build(self, lambda: original(self, False))
+            return guard.build(self, _wanted.get() or self.name, lambda: original(self, False))
 
     return jit_load
 
@@ -138,7 +133,7 @@ def _wrap_probe(original: Callable[..., Any]) -> Callable[..., Any]:
         if _serves(self):
             return True
         try:
-            with _setting(_inside_native, True):
+            with _setting(_wanted, _wanted.get() or self.name):
                 return original(self, *args, **kwargs)
         except Exception as error:
             # A probe that cannot run nvcc raises one of several types, and would end `import deepspeed`

@@ -23,11 +23,14 @@ class BuildError(RuntimeError):
     """A native build failed. The message ends with the cause and the fix."""
 
 
-def build(builder: Any, jit_load: Callable[[], Any]) -> Any:
-    """`jit_load` builds quietly, so that the compilers' output is in the error that it raises."""
+def build(builder: Any, wanted: str, jit_load: Callable[[], Any]) -> Any:
+    """Build an op for the sake of `wanted`, which is the op itself or one that links to it.
+
+    `jit_load` builds quietly, so that the compilers' output is in the error that it raises.
+    """
     with turns.take(builder.name) as turn:
         if not (message := turn.failure_while_waiting()):
-            job = _Build(builder, jit_load)
+            job = _Build(builder, wanted, jit_load)
             if job.run():
                 return job.module
             message = job.message(turn.write_log("\n".join(job.log)))
@@ -37,8 +40,8 @@ def build(builder: Any, jit_load: Callable[[], Any]) -> Any:
 
 
 class _Build:
-    def __init__(self, builder: Any, jit_load: Callable[[], Any]) -> None:
-        self._builder, self._jit_load = builder, jit_load
+    def __init__(self, builder: Any, wanted: str, jit_load: Callable[[], Any]) -> None:
+        self._builder, self._wanted, self._jit_load = builder, wanted, jit_load
         self.module: Any = None
         self.log: list[str] = []
         self._error = ""
@@ -87,13 +90,14 @@ class _Build:
             # DeepSpeed blames libaio whenever its test program fails, even for want of a compiler.
             logged = [] if diagnosis.findings else [finding("libaio-probe-fails", logged[0].evidence, {})]
         causes = distinct([*diagnosis.with_cure(), *(each.without_line() for each in logged)])
-        # Otherwise it is being built for another native op, which links to it.
-        if self._builder.name in ops.SERVED and os.environ.get("OPFORGE_NATIVE"):
+        if self._wanted in ops.SERVED.keys() & ops.asked_native():
             return [each.led_by(SERVED) for each in causes]
         return causes
 
     def message(self, log_file: str) -> str:
-        lines = [f"DeepSpeed's {self._builder.name} op could not be built. The full log is in {log_file}"]
+        name = self._builder.name
+        need = "" if self._wanted == name else f", and {self._wanted} needs it"
+        lines = [f"DeepSpeed's {name} op could not be built{need}. The full log is in {log_file}"]
         if self._causes:
             lines += (line.plain for line in rendering.causes(self._causes))
         else:
