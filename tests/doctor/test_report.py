@@ -138,6 +138,14 @@ def test_a_probe_that_crashes_or_hangs_is_a_finding(machine, monkeypatch, script
     assert (finding.id, evidence in finding.evidence) == ("toolchain-damaged", True)
 
 
+def test_a_probe_that_loads_and_miscounts_is_called_wrong(machine):
+    script = f'case "$*" in *probe.cpp*) sed -i "s/= 1;/= 2;/" probe.cpp;; esac\nexec {machine.compiler} "$@"'
+    prober = probes.Prober(Setup(), machine.folder)
+    assert prober.cxx({"CXX": machine.compiler}) == []
+    (finding,) = prober.cxx({"CXX": str(machine.shim("c++", script))})
+    assert (finding.id, finding.evidence.endswith("gave a wrong answer: 84 for 42")) == ("toolchain-damaged", True)
+
+
 @pytest.mark.parametrize("arguments", [[], ["report", "--config", "absent.json"], ["build"], ["explain", "a", "b"]])
 def test_wrong_usage_exits_with_2(arguments):
     with pytest.raises(SystemExit, match="2"):

@@ -53,7 +53,12 @@ extern "C" int probe(int count) { int version; return cudaRuntimeGetVersion(&ver
 """
 _AIO = "#include <libaio.h>\nint main(int count, char**) { return count > 9 ? io_submit(0, 0, 0) : 0; }\n"
 # Shutting torch down would take as long as the rest.
-_LOAD = "import ctypes, os, sys; os._exit(ctypes.CDLL(sys.argv[1]).probe(42) != 42)"
+_LOAD = """
+import ctypes, os, sys
+if (answer := ctypes.CDLL(sys.argv[1]).probe(42)) != 42:
+    print(f"error: a test program was built and loaded, but gave a wrong answer: {answer} for 42", flush=True)
+os._exit(answer != 42)
+"""
 
 
 class Prober:
@@ -100,7 +105,7 @@ class Prober:
 
     def _load(self) -> list[str]:
         # Importing torch first decides which libstdc++ and CUDA run-time the process has.
-        return [sys.executable, "-c", "import torch; " * bool(self.setup.torch) + _LOAD, "./probe.so"]
+        return [sys.executable, "-c", "import torch" * bool(self.setup.torch) + _LOAD, "./probe.so"]
 
     def compiler_version(self, compiler: Sequence[str], settings: Settings) -> str | None:
         outcome = self._run([*compiler, "-dumpfullversion", "-dumpversion"], settings, ASKING_SECONDS)
