@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -32,6 +32,12 @@ def element_of(type: str) -> str:
 
 def constant(type: str, text: int | str) -> Register:
     return Register(type, str(text) if width_of(type) == 1 else f"splat ({element_of(type)} {text})")
+
+
+def constants(numbers: Sequence[int]) -> Register:
+    """One 32-bit integer for each lane."""
+    lanes = ", ".join(f"i32 {number}" for number in numbers)
+    return Register(vector("i32", len(numbers)), f"<{lanes}>" if len(numbers) > 1 else str(numbers[0]))
 
 
 def i64(value: int | Register) -> Register:
@@ -101,6 +107,15 @@ class Function:
         type = vector(value.type, width)
         first = self.emit(type, f"insertelement {type} poison, {value}, i32 0")
         return self.emit(type, f"shufflevector {first}, {type} poison, <{width} x i32> zeroinitializer")
+
+    def pick(self, value: Register, lanes: Sequence[int]) -> Register:
+        """The given lanes of a value, in that order."""
+        if width_of(value.type) == 1:
+            return self.splat(value, len(lanes))
+        if len(lanes) == 1:
+            return self.emit(element_of(value.type), f"extractelement {value}, i32 {lanes[0]}")
+        type = vector(element_of(value.type), len(lanes))
+        return self.emit(type, f"shufflevector {value}, {value.type} poison, {constants(lanes)}")
 
     def lanes(self, value: Register) -> list[Register]:
         if width_of(value.type) == 1:

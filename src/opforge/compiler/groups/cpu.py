@@ -1,0 +1,101 @@
+"""A group kernel for this processor. Threads take whole groups, and read each one twice if it has a maximum."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import math
+import threading
+from collections.abc import Callable, Iterator
+
+from opforge.compiler import cores, cpu, formats, llvm
+from opforge.compiler.groups.emitter import Group, Machine, Run
+from opforge.compiler.groups.graph import GroupGraph
+from opforge.compiler.groups.job import Job, job_packer, job_type, read_job
+from opforge.compiler.ir import Function, Module, Register, i64, vector
+
+_LANES = 16
+_TASK_ELEMENTS = 1 << 15
+# The counter of tasks comes first, in a cache line of its own.
+_HEADER = bytes(64)
+_PYTHON_THREADS_FROM_TASKS = 32
+
+
+def generate(graph: GroupGraph, tail: int, machine: Machine) -> str:
+    """What is left of a group after its whole vectors goes `tail` elements at a time."""
+    module, shared = Module(), Register("ptr", "%shared")
+    with module.function("void @work", shared) as f:
+        job = read_job(f, graph, f.load(job_type(graph, "ptr"), f.offset(shared, "i8", len(_HEADER)), align=1))
+
+        def take() -> Register:
+            return f.emit("i64", f"atomicrmw add {shared}, {job.step} monotonic")
+
+        first = f.variable(take())
+        with f.repeat_while(lambda: f.op("icmp slt", first.get(), job.groups)):
+            with f.loop(first.get(), f.least(f.op("add", first.get(), job.step), job.groups)) as number:
+                _emit_group(Group(f, graph, job, number, machine, dict.fromkeys(graph.tensors, 1)), tail)
+            first.set(take())
+    return str(module)
+
+
+def _emit_group(group: Group, tail: int) -> None:
+    f = group.f
+    group.share()
+    if group.graph.maxima:
+        lowest = formats.real_constant(vector("float", _LANES), -math.inf)
+        totals = [f.variable(lowest) for _ in group.graph.maxima]
+        for run in _runs(f, group.job, tail):
+            for total, term in zip(totals, group.terms(run), strict=True):
+                repeated = f.pick(term, [lane % run.width for lane in range(_LANES)])
+                total.set(group.larger(total.get(), repeated))
+        group.share([group.largest_lane(total.get()) for total in totals])
+    for run in _runs(f, group.job, tail):
+        group.store_elements(run)
+    group.store_cells()
+
+
+def _runs(f: Function, job: Job, tail: int) -> Iterator[Run]:
+    """Yields inside the loop over whole vectors, and then inside the loop over the rest."""
+    whole = f.op("and", job.size, -_LANES)
+    for start, stop, width in [(i64(0), whole, _LANES), (whole, job.size, tail)][: 1 + (tail < _LANES)]:
+        with f.loop(start, stop, width) as index:
+            yield Run(index, width, {})
+
+
+@functools.cache
+def _compile(graph: GroupGraph, tail: int, target: llvm.Target) -> llvm.Library:
+    return llvm.load(generate(graph, tail, Machine(cpu.tuning(target).native_half)), target, ["work"])
+
+
+def prepare(graph: GroupGraph, groups: int, size: int) -> Callable[[list[int], tuple[float, ...]], None]:
+    """The result runs the kernel, given the tensors' addresses and the scalars."""
+    address = _compile(graph, graph.granule if size % _LANES else _LANES, cpu.host()).addresses["work"]
+    pointer = ctypes.c_void_p
+    work, pack, count_threads = ctypes.CFUNCTYPE(None, pointer)(address), job_packer(graph), cores.thread_counter()
+    per_task = -(-_TASK_ELEMENTS // size)
+    tasks, openmp = -(-groups // per_task), cpu._openmp()
+    parallel = openmp and ctypes.CFUNCTYPE(None, pointer, pointer, ctypes.c_uint, ctypes.c_uint)(openmp[0] or 0)
+
+    def run(addresses: list[int], scalars: tuple[float, ...]) -> None:
+        shared = ctypes.create_string_buffer(_HEADER + pack(groups, size, per_task, *addresses, *scalars))
+        threads = min(count_threads(), tasks)
+        if parallel and threads > 1 and not cpu._forked:
+            parallel(address, shared, threads, 0)
+        else:
+            _on_python_threads(functools.partial(work, shared), threads if tasks >= _PYTHON_THREADS_FROM_TASKS else 1)
+
+    return run
+
+
+def _on_python_threads(work: Callable[[], None], count: int) -> None:
+    helpers = []
+    try:
+        for _ in range(count - 1):
+            helper = threading.Thread(target=work)
+            helper.start()
+            helpers.append(helper)
+        work()
+    finally:
+        # Even after Ctrl-C: the helpers write to memory that the caller is about to let go of.
+        for helper in helpers:
+            helper.join()
