@@ -18,6 +18,7 @@ from typing import Literal
 
 import psutil
 
+from opforge.doctor.disks import nearest_existing
 from opforge.doctor.findings import Finding, finding
 
 HEARTBEAT_SECONDS = 5
@@ -31,7 +32,7 @@ LockState = Literal["free", "live", "dead", "unknown"]
 
 def fault_of(folder: Path) -> Finding | None:
     """Why nothing can be built in a folder, which need not exist yet. Leaves no trace."""
-    existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(path))
+    existing = nearest_existing(folder)
     try:
         tempfile.TemporaryFile(dir=existing).close()
     except OSError as error:

@@ -25,8 +25,7 @@ def examine(path: object) -> Disk:
     """DeepSpeed makes the folder, so its nearest existing parent is what gets tried. Leaves no trace."""
     if not isinstance(path, str) or not path or "\0" in path:
         return Disk("(not set)" if path is None else str(path), False, "nvme_path must name a folder")
-    folder = Path(path).absolute()
-    existing = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
+    existing = nearest_existing(Path(path))
     try:
         with tempfile.TemporaryFile(dir=existing, buffering=0) as file:
             file.write(bytes(mmap.PAGESIZE))
@@ -36,6 +35,10 @@ def examine(path: object) -> Disk:
         return Disk(path, False, f"cannot write in {existing}: {error.strerror}")
     how = "direct I/O works" if direct else "no direct I/O, so the page cache will be used"
     return Disk(path, True, f"{free / 1e9:,.1f} GB free; {how}", free, direct)
+
+
+def nearest_existing(folder: Path) -> Path:
+    return next(each for each in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(each))
 
 
 def _takes_direct_io(fd: int) -> bool:

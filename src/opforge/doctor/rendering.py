@@ -10,6 +10,7 @@ from rich.text import Text
 
 from opforge.doctor.explain import Explanation
 from opforge.doctor.findings import Finding
+from opforge.doctor.versions import TITLES
 
 if TYPE_CHECKING:
     from opforge.doctor.report import OpStatus, Report, Toolchain
@@ -111,8 +112,7 @@ def _toolchain(toolchain: Toolchain) -> Lines:
 
 
 def report(result: Report) -> Lines:
-    titles = {"python": "Python", "deepspeed": "DeepSpeed"}
-    found = (f"{titles.get(name, name)} {version or 'unavailable'}" for name, version in result.versions.items())
+    found = (f"{TITLES.get(name, name)} {version or 'unavailable'}" for name, version in result.versions.items())
     yield _line((", ".join(found), "bold"))
     state = ("active", "green") if result.plugin_active else ("not active", "yellow")
     yield _line("Plug-in: ", state, " " if result.plugin_active else ": ", result.plugin_detail)
