@@ -10,7 +10,7 @@ import time
 import psutil
 import pytest
 from support import logs
-from support.machines import cause_ids, needs_a_compiler
+from support.machines import NO_OTHER_COMPILERS, cause_ids, needs_a_compiler
 from support.processes import deepspeed_is_at_least
 
 from opforge.doctor import cache
@@ -31,8 +31,6 @@ LOAD_WHAT_LINKS_TO_PIN_MEMORY = """
 import os
 from deepspeed.ops.op_builder import AsyncIOBuilder as AIO, PinMemoryBuilder as Pin
 from deepspeed.ops.op_builder.gds import GDSBuilder as GDS
-from opforge.doctor import toolchains
-toolchains.compilers = list  # Trying the machine's others would take seconds.
 cases = ("cpu_adam", GDS), ("pin_memory", GDS), ("async_io", AIO), ("pin_memory", Pin)
 for os.environ["OPFORGE_NATIVE"], builder in cases:
     try:
@@ -173,7 +171,7 @@ def test_the_build_command_refuses_an_unknown_op_before_building(machine):
 @pytest.mark.deepspeed
 @pytest.mark.skipif(not deepspeed_is_at_least("0.19.5"), reason="pin_memory is not an op of its own")
 def test_we_are_the_fix_only_if_we_serve_the_op_that_the_build_is_for(machine):
-    output = machine.run("-c", LOAD_WHAT_LINKS_TO_PIN_MEMORY, CXX="absent++").stdout
+    output = machine.run("-c", NO_OTHER_COMPILERS + LOAD_WHAT_LINKS_TO_PIN_MEMORY, CXX="absent++").stdout
     errors = re.findall(r"^DeepSpeed's pin_memory op could not be built(.*?)\. The full(.*?)^=$", output, re.S | re.M)
     assert all("Cause: cxx-compiler-missing" in rest for _, rest in errors)
     assert [(need, "opforge serves this op" in rest) for need, rest in errors] == [

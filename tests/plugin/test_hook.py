@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from support.machines import NO_OTHER_COMPILERS
 from support.processes import SCRIPTS, launch, run
 
 from opforge import ops
@@ -69,7 +70,7 @@ assert InferenceBuilder().is_compatible() is False
 assert deepspeed.ops.__compatible_ops__["fused_adam"]
 InferenceBuilder().load()
 """
-    output = run("-c", code, accelerator="cuda", check=False, CXX="absent++").stdout
+    output = run("-c", NO_OTHER_COMPILERS + code, accelerator="cuda", check=False, CXX="absent++").stdout
     assert "transformer_inference op could not be built" in output
     assert "Cause: cuda-home-invalid" in output
 
@@ -89,7 +90,7 @@ def test_disable_leaves_deepspeed_alone():
 
 @pytest.mark.deepspeed
 def test_native_picks_single_ops():
-    code = LOAD + "FusedAdamBuilder().load(); CPUAdamBuilder().load()"
+    code = NO_OTHER_COMPILERS + LOAD + "FusedAdamBuilder().load(); CPUAdamBuilder().load()"
     output = run("-c", code, check=False, OPFORGE_NATIVE="cpu_adam, cpu-lion", CXX="absent++").stdout
     assert "[opforge] fused_adam" in output
     assert "[opforge] cpu_adam:" not in output

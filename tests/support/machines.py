@@ -12,6 +12,9 @@ from support import processes
 
 needs_a_compiler = pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler to break")
 
+# Trying this machine's real compilers takes seconds, and is not what most tests are about.
+NO_OTHER_COMPILERS = "import opforge.doctor.toolchains; opforge.doctor.toolchains.compilers = list\n"
+
 _TINY = """
 #include <Python.h>
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "tiny", nullptr, -1};
