@@ -1,0 +1,106 @@
+"""random_ltd: picking the tokens that a layer sees, and putting them back."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from opforge.ops.arguments import check_device, check_like, check_rank, check_tensor
+
+__all__ = ["mask_gather_bert", "mask_gather_gpt", "token_gather", "token_scatter_", "token_sort_"]
+
+_OP = "random_ltd"
+_INDEX_DTYPES = (torch.int32, torch.int64)
+_WIDE = torch.complex128
+
+
+def token_sort_(indices: Tensor, original_tokens: int) -> Tensor:
+    """Sort the tokens of each layer and sample, in place."""
+    _check_indices(indices, indices, original_tokens, "layers", "batch", "kept")
+    return indices.copy_(indices.sort().values)
+
+
+def token_gather(activations: Tensor, indices: Tensor, batch_first: bool) -> Tensor:
+    """The tokens that `indices`, which is [batch, kept] in either order of the activations, names."""
+    axis, places = _places(activations, indices, batch_first)
+    (source,) = _in_wide_elements(activations.detach())
+    return source.gather(axis, places.expand(-1, -1, source.shape[2])).view(activations.dtype)
+
+
+def token_scatter_(all_activations: Tensor, layer_activations: Tensor, indices: Tensor, batch_first: bool) -> Tensor:
+    """Overwrite the tokens that `indices` names, and return `all_activations`."""
+    axis, places = _places(all_activations, indices, batch_first)
+    shape = (*places.shape[:2], all_activations.shape[2])
+    check_like(_OP, "the layer's output", layer_activations, all_activations, shape)
+    # The gradient of a sum is one value, expanded. DeepSpeed passes it here and goes on with what we return.
+    if 0 in all_activations.stride():
+        all_activations = all_activations.contiguous()
+    target, source = _in_wide_elements(all_activations.detach(), layer_activations.detach())
+    target.scatter_(axis, places.expand(source.shape), source)
+    return all_activations
+
+
+def mask_gather_bert(mask: Tensor, indices: Tensor) -> Tensor:
+    """The rows and columns of each layer's tokens, as [layers, batch, 1, kept, kept]."""
+    batch, length = _check_mask(mask)
+    _check_indices(indices, mask, length, "layers", "batch", "kept")
+    _check_batch(indices.shape[1], batch)
+    places = indices.long()[:, :, None]
+    rows = mask.detach().expand(len(places), *mask.shape).gather(3, places[..., None].expand(-1, -1, -1, -1, length))
+    return rows.gather(4, places[:, :, :, None].expand(*rows.shape[:-1], -1))
+
+
+def mask_gather_gpt(mask: Tensor, kept: int) -> Tensor:
+    """A copy of a causal mask for `kept` tokens."""
+    _, length = _check_mask(mask)
+    if not 0 <= kept <= length:
+        raise ValueError(f"{_OP}: cannot keep {kept} of {length} tokens")
+    return mask.detach()[:, :, :kept, :kept].clone(memory_format=torch.contiguous_format)
+
+
+def _places(activations: Tensor, indices: Tensor, batch_first: bool) -> tuple[int, Tensor]:
+    """The activations' dimension of tokens, and the indices in the activations' order."""
+    axis = 1 if batch_first else 0
+    check_tensor(_OP, "the activation tensor", activations)
+    check_rank(
+        _OP, "the activation tensor", activations, *(("batch", "length") if axis else ("length", "batch")), "channels"
+    )
+    _check_indices(indices, activations, activations.shape[axis], "batch", "kept")
+    _check_batch(indices.shape[0], activations.shape[1 - axis])
+    return axis, (indices if batch_first else indices.T).long().unsqueeze(2)
+
+
+def _in_wide_elements(*tensors: Tensor) -> tuple[Tensor, ...]:
+    """Views with elements of 16 bytes, if all allow it: torch moves one element at a time, whatever its size."""
+    for tensor in tensors:
+        *strides, last = tensor.stride()
+        in_bytes = (count * tensor.element_size() for count in (*strides, tensor.shape[2], tensor.storage_offset()))
+        if last != 1 or any(count % _WIDE.itemsize for count in in_bytes):
+            return tensors
+    return tuple(tensor.view(_WIDE) for tensor in tensors)
+
+
+def _check_indices(indices: Tensor, like: Tensor, length: int, *dimensions: str) -> None:
+    check_tensor(_OP, "the index tensor", indices, _INDEX_DTYPES)
+    check_device(_OP, "the index tensor", indices, like.device)
+    check_rank(_OP, "the index tensor", indices, *dimensions)
+    if indices.shape[-1] > length:
+        raise ValueError(f"{_OP}: cannot keep {indices.shape[-1]} of {length} tokens")
+    # Reading them from a GPU would stall every layer. There, torch's kernels assert the range.
+    if indices.is_cpu and indices.numel():
+        low, high = map(int, torch.aminmax(indices))
+        if low < 0 or high >= length:
+            raise IndexError(f"{_OP}: the indices run from {low} to {high}, but there are {length} tokens")
+
+
+def _check_batch(of_indices: int, batch: int) -> None:
+    if of_indices != batch:
+        raise ValueError(f"{_OP}: the indices are for a batch of {of_indices}, but the batch is {batch}")
+
+
+def _check_mask(mask: Tensor) -> tuple[int, int]:
+    check_tensor(_OP, "the mask", mask)
+    check_rank(_OP, "the mask", mask, "batch", "1", "length", "length")
+    batch, length = mask.shape[0], mask.shape[3]
+    check_like(_OP, "the mask", mask, mask, (batch, 1, length, length))
+    return batch, length

@@ -1,0 +1,184 @@
+"""DS4Sci_EvoformerAttention on our op, against float64."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import layers
+from support.layers import ATTENTION, assert_near, exact
+from support.numerics import DTYPES, assert_same
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from opforge.ops import evoformer_attn
+
+pytestmark = pytest.mark.deepspeed
+BIASES = [(), ("bias1",), ("bias2",), ("bias1", "bias2")]
+
+
+@pytest.fixture(params=layers.PATHS)
+def device(request, monkeypatch):
+    from deepspeed.accelerator import get_accelerator
+
+    # On a machine with a GPU the wrapper refuses tensors on the CPU.
+    monkeypatch.setattr(get_accelerator(), "on_accelerator", lambda tensor: True)
+    return layers.choose_path(request.param, monkeypatch)
+
+
+def make_inputs(shape, device="cpu", dtype=torch.float32, biases=BIASES[-1]):
+    batch, rows, length, heads, _ = shape
+    shapes = {"bias1": (batch, rows, 1, 1, length), "bias2": (batch, 1, heads, length, length)}
+    shapes = dict.fromkeys("qkv", shape) | {name: shapes[name] for name in biases}
+    inputs = {name: torch.randn(shape, device=device).to(dtype).requires_grad_() for name, shape in shapes.items()}
+    return inputs, torch.randn(shape, device=device).to(dtype)
+
+
+def results(output, inputs, grad):
+    leaves = {name: tensor for name, tensor in inputs.items() if tensor.requires_grad}
+    grads = torch.autograd.grad(output, list(leaves.values()), grad.to(output))
+    return {"output": output, **dict(zip(leaves, grads, strict=True))}
+
+
+def ours(inputs, grad):
+    from deepspeed.ops.deepspeed4science import DS4Sci_EvoformerAttention
+
+    biases = [inputs.get("bias1"), inputs.get("bias2")]
+    return results(DS4Sci_EvoformerAttention(inputs["q"], inputs["k"], inputs["v"], biases), inputs, grad)
+
+
+def reference(inputs, grad):
+    inputs = {name: exact(tensor).requires_grad_(tensor.requires_grad) for name, tensor in inputs.items()}
+    q, k, v, *biases = inputs.values()
+    return results(layers.attention(q, k, v, biases), inputs, grad)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("biases", BIASES, ids="+".join)
+def test_matches_float64(device, dtype, biases):
+    inputs = make_inputs((2, 3, 37, 2, 32), device, dtype, biases)
+    assert_near(ours(*inputs), reference(*inputs), ATTENTION)
+
+
+@settings(max_examples=20)
+@given(
+    shape=st.tuples(
+        st.integers(1, 4), st.integers(1, 5), st.integers(17, 70), st.integers(1, 3), st.sampled_from([3, 8, 24, 64])
+    ),
+    room=st.sampled_from([1, 1 << 12, 1 << 15, 1 << 18, 1 << 20]),
+    biases=st.sampled_from(BIASES[::-1]),
+    frozen=st.sampled_from(["", "bias1", "bias2"]),
+)
+def test_any_size_and_any_division_into_parts(device, monkeypatch, shape, room, biases, frozen):
+    torch.manual_seed(0)
+    for name in ("_LEAST_ROOM", "_CPU_SCORES", "_GPU_SCORES"):
+        monkeypatch.setattr(evoformer_attn, name, room)
+    inputs, grad = make_inputs(shape, device, biases=biases)
+    if frozen in inputs:
+        inputs[frozen].requires_grad_(False)
+    assert_near(ours(inputs, grad), reference(inputs, grad), ATTENTION)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("hide", [-1e9, -torch.inf])
+@pytest.mark.parametrize("name", ["bias1", "bias2"])
+def test_masks_even_over_whole_rows(device, dtype, hide, name):
+    """Padding gives such rows. A mask that is the same for every key changes nothing."""
+    inputs, grad = make_inputs((1, 3, 70, 2, 8), device, dtype)
+    hidden = torch.rand_like(inputs[name]) < 0.5
+    hidden.view(-1, 70)[0, :65], hidden.view(-1, 70)[0, 65], hidden.view(-1, 70)[1] = True, False, True
+    huge, moderate = (torch.where(hidden, value, 0.0).to(dtype).requires_grad_() for value in (hide, -1e4))
+    assert_near(ours(inputs | {name: huge}, grad), reference(inputs | {name: moderate}, grad), ATTENTION)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+def test_large_biases_are_not_rounded_together(device, dtype):
+    inputs, grad = make_inputs((1, 2, 24, 2, 32), device, dtype)
+    inputs["bias1"].data += 100
+    assert_near(ours(inputs, grad), reference(inputs, grad), ATTENTION)
+
+
+def test_constant_inputs_and_views(device):
+    inputs, grad = make_inputs((2, 2, 20, 2, 8), device)
+    inputs["q"].data[0], inputs["k"].data[1, 0], inputs["v"].data[1, 1] = 0, 1, 2
+    for name, tensor in inputs.items():
+        inputs[name] = torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view(tensor.shape)
+    grad, before = grad[:1, :1].expand(grad.shape), {name: tensor.clone() for name, tensor in inputs.items()}
+    with torch.autocast(device.type):
+        found = ours(inputs, grad)
+    assert_near(found, reference(inputs, grad), ATTENTION)
+    assert_same(inputs, before)
+
+
+@pytest.mark.parametrize("leading", [(3,), (2, 1, 2)])
+def test_any_leading_dimensions_without_biases(device, leading):
+    inputs = {name: torch.randn(*leading, 18, 2, 8, device=device, requires_grad=True) for name in "qkv"}
+    grad = torch.randn_like(inputs["q"])
+    assert_near(ours(inputs, grad), reference(inputs, grad), ATTENTION)
+
+
+@pytest.mark.parametrize("name", ["q", "k", "v", "bias1", "bias2"])
+def test_nan_is_not_hidden(device, name):
+    inputs, grad = make_inputs((1, 2, 20, 1, 8), device, torch.float16)
+    inputs[name].data.view(-1)[3] = torch.nan
+    assert ours(inputs, grad)["q"].isnan().any()
+
+
+def test_lse_is_the_log_sum_exp(device):
+    inputs, _ = make_inputs((1, 2, 20, 2, 8), device)
+    q, k, _, bias1, bias2 = (tensor.double() for tensor in inputs.values())
+    output, lse = torch.empty_like(inputs["q"]), torch.empty(2, 2, 32, device=device)
+    evoformer_attn.attention(*inputs.values(), output, lse)
+    expected = (torch.einsum("bnqhd,bnkhd->bnhqk", q, k) / 8**0.5 + bias1 + bias2).logsumexp(-1)
+    assert_near({"lse": lse[..., :20]}, {"lse": expected[0]}, ATTENTION)
+
+
+class LargestTensor(TorchDispatchMode):
+    nbytes = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        for tensor in result if isinstance(result, tuple | list) else [result]:
+            if isinstance(tensor, torch.Tensor):
+                self.nbytes = max(self.nbytes, tensor.untyped_storage().nbytes())
+        return result
+
+
+@pytest.mark.parametrize(("shape", "biases"), [((1, 48, 160, 2, 8), BIASES[-1]), ((1, 1, 1536, 1, 8), ("bias1",))])
+@pytest.mark.parametrize("device", [path for path in layers.PATHS if path != "imitated"], indirect=True)
+def test_never_holds_the_whole_matrix(device, monkeypatch, shape, biases):
+    monkeypatch.setattr(evoformer_attn, "_LEAST_ROOM", 0)
+    monkeypatch.setattr(evoformer_attn, "_GPU_SCORES", evoformer_attn._CPU_SCORES)
+    inputs, grad = make_inputs(shape, device, biases=biases)
+    with LargestTensor() as largest:
+        ours(inputs, grad)
+    assert grad.nbytes <= largest.nbytes <= 4 * shape[1] * shape[3] * shape[2] ** 2 / 4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+@pytest.mark.parametrize("shape", [(1, 128, 301, 4, 32), (2, 96, 256, 8, 8), (1, 40000, 17, 1, 8), (8, 1, 200, 4, 48)])
+def test_sizes_of_real_models(dtype, shape):
+    inputs, grad = make_inputs(shape, "cuda", dtype)
+    assert_near(ours(inputs, grad), reference(inputs, grad), ATTENTION)
+
+
+BAD_CALLS = [
+    ("q", torch.Tensor.long, TypeError, "q has dtype torch.int64"),
+    ("k", torch.Tensor.half, TypeError, "k has dtype torch.float16, but must have torch.float32"),
+    ("bias1", torch.Tensor.half, TypeError, "bias1 has dtype torch.float16"),
+    ("bias2", torch.Tensor.bool, TypeError, "bias2 has dtype torch.bool"),
+    ("v", lambda v: v[:, :, :19], ValueError, r"v has shape \(1, 2, 19, 2, 8\), but must have \(1, 2, 20, 2, 8\)"),
+    ("q", lambda q: q[0], ValueError, r"must be \[batch, rows, length, heads, width\]"),
+    ("bias1", lambda bias: bias[:, :1], ValueError, r"bias1 has shape .* must have \(1, 2, 1, 1, 20\)"),
+    ("bias2", lambda bias: bias[:, :, :1], ValueError, r"bias2 has shape .* must have \(1, 1, 2, 20, 20\)"),
+    ("k", lambda k: k.to("meta"), ValueError, "k is on meta"),
+    ("lse", lambda lse: lse[..., :20], ValueError, r"lse has shape .* must have \(2, 2, 32\)"),
+]
+
+
+@pytest.mark.parametrize(("name", "spoil", "error", "message"), BAD_CALLS)
+def test_bad_inputs_are_named_before_anything_is_written(name, spoil, error, message):
+    inputs, grad = make_inputs((1, 2, 20, 2, 8))
+    inputs |= {"o": torch.zeros_like(grad), "lse": torch.zeros(2, 2, 32)}
+    with pytest.raises(error, match=message):
+        evoformer_attn.attention(**inputs | {name: spoil(inputs[name])})
+    assert not inputs["o"].any()
