@@ -1,10 +1,13 @@
 """`opforge report` on machines where something is absent, broken or switched off."""
 
 import json
+from functools import partial
 
 import pytest
+import torch
 from support.machines import cause_ids, needs_a_compiler
 from support.processes import deepspeed_is_at_least
+from torch.utils._pytree import tree_leaves
 
 from opforge import cli, ops
 from opforge.doctor import probes, trials
@@ -13,6 +16,8 @@ from opforge.doctor.trials import optimizers
 
 pytestmark = needs_a_compiler
 on_the_cpu_accelerator = pytest.mark.skipif(not deepspeed_is_at_least("0.14.1"), reason="it needs Intel's extension")
+OPTIMIZERS = list(optimizers.TRIALS)
+ON_TENSORS = [name for name, op in ops.SERVED.items() if op.runs_on == "accelerator" and name not in OPTIMIZERS]
 
 
 def works(report, key="ops"):
@@ -36,11 +41,13 @@ def test_with_no_toolchain_all_served_ops_work(machine):
 
 @on_the_cpu_accelerator
 def test_the_text(machine):
-    result = machine.run("-m", "opforge", "report", OPFORGE_BACKEND="eager", OPFORGE_NATIVE="cpu_lion")
+    result = machine.run("-m", "opforge", "report", OPFORGE_BACKEND="eager", OPFORGE_NATIVE="cpu_lion,fused_lamb")
     rows = [" ".join(line.split()) for line in result.stdout.splitlines()]
     assert "Plug-in: active on DeepSpeed's cpu accelerator" in rows
     assert "cpu_adam ok eager PyTorch, because OPFORGE_BACKEND=eager is set" in rows
+    assert "evoformer_attn ok handed to torch's own CPU kernels" in rows
     assert "cpu_lion - needs a native build" in rows
+    assert "fused_lamb - this DeepSpeed does not have it on its cpu accelerator" in rows
     assert (result.returncode, rows[-1]) == (0, "All that was asked about works.")
 
 
@@ -48,13 +55,12 @@ def test_the_text(machine):
 @pytest.mark.slow
 def test_a_config_that_needs_native_ops(machine):
     zero = {"stage": 3, "offload_optimizer": {"device": "nvme"}, "zero_quantized_weights": True}
+    path = config(machine, {"zero_optimization": zero, "compile": {"deepcompile": True}})
     machine.shim(
         "c++", f'case "$*" in *-laio*) echo "ld: cannot find -laio"; exit 1;; esac\nexec {machine.compiler} "$@"'
     )
-    report = machine.report(
-        "--config", config(machine, {"zero_optimization": zero}), OPFORGE_NATIVE="cpu_adam,async_io"
-    )
-    assert works(report, "config") == {"cpu_adam": True, "async_io": False, "quantizer": False}
+    report = machine.report("--config", path, OPFORGE_NATIVE="cpu_adam,async_io")
+    assert works(report, "config") == {"cpu_adam": True, "async_io": False, "quantizer": True, "dc": False}
     assert cause_ids(report) == ["libaio-missing", "cpu-backend-selected"]
 
 
@@ -120,13 +126,33 @@ def test_a_package_that_fails_to_import(machine, package, code, message, causes)
     assert (message in problem, cause_ids(report), works(report)["cpu_adam"]) == (True, causes, package != "torch")
 
 
-@pytest.mark.parametrize("name", [name for name in ops.SERVED if name.startswith(("cpu_", "fused_"))])
+@pytest.mark.parametrize("name", OPTIMIZERS)
 def test_a_wrong_answer_is_noticed(name, device, monkeypatch):
     assert trials.check(name, device.type).startswith("compiled for")
     step = optimizers._step
     monkeypatch.setattr(optimizers, "_step", lambda *arguments: (step(*arguments), arguments[2][-1].add_(1e-5)))
     with pytest.raises(ArithmeticError, match="wrong answer"):
         trials.check(name, device.type)
+
+
+@pytest.mark.parametrize("name", ON_TENSORS)
+def test_a_wrong_answer_of_a_layer_or_a_quantizer_is_noticed(name, device):
+    op = ops.load(name)
+    trials.TRIALS[name](op, device)
+
+    def spoil(function, *arguments):
+        """Some functions return their results, and the others fill their arguments."""
+        results = function(*arguments)
+        for each in tree_leaves(arguments if results is None else results):
+            if isinstance(each, torch.Tensor) and each.is_floating_point() and each.numel():
+                each.data[(-1,) * each.dim()] += 1 + each.abs().max()
+        return results
+
+    vars(op).update(
+        {key: partial(spoil, value) for key, value in vars(op).items() if callable(value) and key.islower()}
+    )
+    with pytest.raises(ArithmeticError, match="wrong answer"):
+        trials.TRIALS[name](op, device)
 
 
 @pytest.mark.parametrize(

@@ -7,12 +7,18 @@ from pathlib import Path
 
 import pytest
 from support.machines import NO_OTHER_COMPILERS
-from support.processes import SCRIPTS, launch, run
+from support.processes import SCRIPTS, deepspeed_is_at_least, launch, run
 
 from opforge import ops
 
 LOAD = "from deepspeed.ops.op_builder import CPUAdamBuilder, FusedAdamBuilder\n"
-IN_EVERY_RELEASE = [name for name in ops.SERVED if name not in ("deepspeed_shm_comm", "pin_memory", "utils")]
+NOT_EVERYWHERE = (
+    "deepspeed_shm_comm",
+    "pin_memory",
+    "utils",
+    *["fp_quantizer"] * (not deepspeed_is_at_least("0.14.1")),
+)
+IN_THIS_RELEASE = [name for name in ops.SERVED if name not in NOT_EVERYWHERE]
 
 
 def test_starting_python_imports_nothing_but_the_hook():
@@ -45,14 +51,16 @@ assert not started and "llvmlite" not in sys.modules, started
 def test_every_op_loads_and_is_reported_compatible(accelerator):
     code = f"""
 import deepspeed, deepspeed.env_report, opforge.ops
-for name in {IN_EVERY_RELEASE}:
+for name in {IN_THIS_RELEASE}:
     assert deepspeed.ops.__compatible_ops__[name] is True, name
     assert getattr(deepspeed.ops.op_builder, opforge.ops.SERVED[name].builder)().load().__name__.startswith("opforge")
 deepspeed.env_report.op_report()
 """
+    if deepspeed_is_at_least("0.16.9"):
+        code += "assert deepspeed.ops.op_builder.FPQuantizerBuilder.get_quant_range(8) == 480"
     lines = run("-c", code, accelerator=accelerator).stdout.splitlines()
-    for name in IN_EVERY_RELEASE:
-        assert any(line.startswith(f"{name} ...") and "[OKAY]" in line for line in lines)
+    for name in IN_THIS_RELEASE:
+        assert any(line.startswith(f"{name} .") and "[OKAY]" in line for line in lines)
 
 
 @pytest.mark.deepspeed
@@ -67,7 +75,8 @@ import sys; sys.modules["triton"] = None
 import deepspeed
 from deepspeed.ops.op_builder import InferenceBuilder
 assert InferenceBuilder().is_compatible() is False
-assert deepspeed.ops.__compatible_ops__["fused_adam"]
+for name in ("fused_adam", "fp_quantizer", "evoformer_attn", "spatial_inference"):
+    assert deepspeed.ops.__compatible_ops__.get(name, name == "fp_quantizer"), name
 InferenceBuilder().load()
 """
     output = run("-c", NO_OTHER_COMPILERS + code, accelerator="cuda", check=False, CXX="absent++").stdout

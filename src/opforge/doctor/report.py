@@ -75,13 +75,12 @@ def make(config: Config | None, try_toolchain: bool) -> Report:
     report = Report({"opforge": opforge.__version__, "python": platform.python_version(), **found})
     _add_packages(report, torch, deepspeed)
     _add_plugin(report, deepspeed)
-    builders = deepspeed.answers.get("builders", {})
-    _add_ops(report, torch, builders)
+    _add_ops(report, torch, deepspeed)
     if config or try_toolchain:
         setup = Setup(**torch.answers.get("setup", {}))
         with native.examining(setup) as examination:
             if try_toolchain:
-                _add_toolchain(report, examination, setup, builders)
+                _add_toolchain(report, examination, setup, deepspeed.answers.get("builders", {}))
             if config:
                 report.notes += config.notes
                 report.disks = list(map(examine, config.nvme_paths()))
@@ -122,14 +121,21 @@ def _add_plugin(report: Report, deepspeed: Reply) -> None:
         report.problems.append("The plug-in is not active, so DeepSpeed will compile its own ops.")
 
 
-def _add_ops(report: Report, torch: Reply, builders: dict[str, Any]) -> None:
+def _add_ops(report: Report, torch: Reply, deepspeed: Reply) -> None:
+    builders = deepspeed.answers.get("builders", {})
     others = {name: builder for name, builder in builders.items() if not (builder["served"] and report.plugin_active)}
     for name in ops.SERVED:
-        if not (report.plugin_active and name in others):
+        if report.plugin_active and name in ops.asked_native() - builders.keys():
+            report.ops.append(OpStatus(name, "native", None, _lacking(deepspeed)))
+        elif not (report.plugin_active and name in others):
             works, detail = torch.answers.get(name, (False, "could not be run"))
             report.ops.append(OpStatus(name, "opforge", works, detail))
     for name, builder in others.items():
         report.ops.append(OpStatus(name, "native", None, "prebuilt" if builder["prebuilt"] else "needs a native build"))
+
+
+def _lacking(deepspeed: Reply) -> str:
+    return f"this DeepSpeed does not have it on its {deepspeed.answers['accelerator']} accelerator"
 
 
 def _add_toolchain(report: Report, examination: native.Examination, setup: Setup, builders: dict[str, Any]) -> None:
@@ -148,7 +154,7 @@ def _add_toolchain(report: Report, examination: native.Examination, setup: Setup
     )
     report.causes += [*cure.with_cure(), *whole.findings, *(cache.examine(Path(setup.cache)) if setup.cache else ())]
     for op in report.ops:
-        if op.provider == "native" and not builders[op.name]["prebuilt"]:
+        if op.provider == "native" and op.name in builders and not builders[op.name]["prebuilt"]:
             diagnosis = examination.for_op(op.name, builders[op.name]["needs_cuda"])
             if not diagnosis.works or diagnosis.overrides():
                 op.works, op.detail = False, _blocked(diagnosis)
@@ -165,10 +171,9 @@ def _status_for(need: Need, report: Report, examination: native.Examination, dee
     if "builders" not in deepspeed.answers:
         return status(False, "needs a DeepSpeed that can be imported")
     if not (builder := deepspeed.answers["builders"].get(need.op)):
-        accelerator = deepspeed.answers["accelerator"]
-        if accelerator == "cpu":
+        if deepspeed.answers["accelerator"] == "cpu":
             report.causes.append(finding("cpu-backend-selected", f"the CPU accelerator has no {need.op}", {}))
-        return status(False, f"this DeepSpeed does not have it on its {accelerator} accelerator")
+        return status(False, _lacking(deepspeed))
     if builder["served"] and report.plugin_active:
         return dataclasses.replace(next(op for op in report.ops if op.name == need.op), needed_for=need.reason)
     if builder["prebuilt"] or os.name == "nt":

@@ -17,6 +17,8 @@ class Op(NamedTuple):
     """The name of DeepSpeed's builder class."""
     modules: tuple[str, ...]
     runs_on: Literal["cpu", "accelerator", "torch.distributed", "files", "memory", "torch"]
+    compiled_for: tuple[str, ...] = ("cpu", "cuda")
+    """On other types of device, the op is made of PyTorch's own kernels."""
 
 
 SERVED = {
@@ -32,6 +34,13 @@ SERVED = {
         Op("async_io", "AsyncIOBuilder", ("async_io",), "files"),
         Op("pin_memory", "PinMemoryBuilder", ("pin_memory",), "memory"),
         Op("utils", "UtilsBuilder", ("byte_casts",), "torch"),
+        Op("quantizer", "QuantizerBuilder", ("quantizer",), "accelerator"),
+        Op("fp_quantizer", "FPQuantizerBuilder", ("fp_quantizer",), "accelerator"),
+        Op("transformer", "TransformerBuilder", ("transformer",), "accelerator", ()),
+        Op("stochastic_transformer", "StochasticTransformerBuilder", ("transformer",), "accelerator", ()),
+        Op("evoformer_attn", "EvoformerAttnBuilder", ("evoformer_attn",), "accelerator", ()),
+        Op("random_ltd", "RandomLTDBuilder", ("random_ltd",), "accelerator", ()),
+        Op("spatial_inference", "SpatialInferenceBuilder", ("spatial_inference",), "accelerator", ("cuda",)),
     )
     if os.name == "posix" or op.runs_on not in ("files", "memory")
 }
@@ -81,4 +90,7 @@ def describe(name: str, accelerator: str) -> str:
         from opforge.storage import worker
 
         return worker.describe()
-    return compiler.describe(device_of(name, accelerator))
+    device = device_of(name, accelerator)
+    if device.type not in SERVED[name].compiled_for:
+        return f"handed to torch's own {device.type.upper()} kernels"
+    return compiler.describe(device)

@@ -20,6 +20,7 @@ WATCHED = (
     "deepspeed.accelerator.cpu_accelerator",
     "deepspeed.ops.op_builder.all_ops",
     "deepspeed.git_version_info",
+    "deepspeed.ops.transformer.transformer",
     "deepspeed.runtime.zero.muon.original_muon",
     "deepspeed.runtime.engine",
     "deepspeed",

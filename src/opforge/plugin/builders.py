@@ -150,7 +150,10 @@ def _wrap_probe(original: Callable[..., Any]) -> Callable[..., Any]:
 def _stand_in(op: ops.Op) -> type:
     """A builder class for an op that the accelerator has none for."""
     base = _bases[0]
-    members = {
+    # Callers ask the builder for facts about its op, such as the range of a format.
+    for_cuda = getattr(sys.modules.get(f"{base.__module__.rpartition('.')[0]}.{op.name}"), op.builder, object)
+    members: dict[str, Any] = {name: each for name, each in vars(for_cuda).items() if isinstance(each, staticmethod)}
+    members |= {
         "NAME": op.name,
         "__init__": lambda self, name=op.name: base.__init__(self, name),  # type: ignore[misc]
         "absolute_name": lambda self: f"opforge.ops.{op.modules[0]}",

@@ -6,7 +6,7 @@ import logging
 import sys
 from types import ModuleType
 
-from opforge.plugin import builders, engine, muon, resuming
+from opforge.plugin import builders, dropout, engine, muon, resuming
 
 _log = logging.getLogger("opforge")
 _BUILDER_MODULES = ("deepspeed.ops.op_builder.builder", "op_builder.builder")
@@ -24,6 +24,8 @@ def apply(module: ModuleType) -> None:
             builders.complete_op_list(module)
         case "deepspeed.git_version_info":
             builders.correct_compatibility_table(module)
+        case "deepspeed.ops.transformer.transformer" if builders.is_active():
+            dropout.keep_under_checkpointing(module)
         case "deepspeed.runtime.zero.muon.original_muon" if builders.is_active():
             muon.allow_eager(module)
         case "deepspeed.runtime.engine":

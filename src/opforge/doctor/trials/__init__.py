@@ -6,9 +6,9 @@ Each module here has `TRIALS`, by op name. A trial raises ArithmeticError if the
 from __future__ import annotations
 
 from opforge import ops
-from opforge.doctor.trials import optimizers, plumbing
+from opforge.doctor.trials import layers, optimizers, plumbing, quantizers
 
-TRIALS = optimizers.TRIALS | plumbing.TRIALS
+TRIALS = optimizers.TRIALS | plumbing.TRIALS | quantizers.TRIALS | layers.TRIALS
 
 
 def check(name: str, accelerator: str) -> str:
