@@ -8,7 +8,9 @@ import subprocess
 import pytest
 from support.logs import AFTER, BEFORE, LINE, MANGLINGS, PACKAGES, explained, failed_build, ids
 
+from opforge import ops
 from opforge.doctor import catalogue
+from opforge.doctor.explain import SERVED
 from opforge.doctor.findings import finding
 
 CAUSES = catalogue.causes()
@@ -200,6 +202,26 @@ def test_ds_report_is_evidence(log, expected):
 NO_HEADERS = failed_build(CAUSES["python-headers-missing"].example)
 
 
+def no_headers_for(op):
+    return NO_HEADERS.replace("cpu_adam", op).replace("ds_opt_adam", "x")
+
+
+@pytest.mark.parametrize("op", [op for op in ops.SERVED if op != "utils"])
+def test_the_first_fix_for_a_served_op_is_to_use_ours(op):
+    assert explained(no_headers_for(op)).causes[0].fixes[0] == SERVED
+    refusal = f"RuntimeError: Unable to JIT load the {op} op due to it not being compatible"
+    other_rank = (
+        f'File "deepspeed/ops/a.py"\nImportError: /cache/torch_extensions/{op}/{op}.so: cannot open shared object file'
+    )
+    assert explained(refusal).remark == explained(other_rank).remark == SERVED
+
+
+@pytest.mark.parametrize("module", ["transformer", "transformers", "transformer_engine"])
+def test_a_missing_package_is_not_taken_for_the_transformer_op(module):
+    log = f"File \"deepspeed/runtime/engine.py\"\nModuleNotFoundError: No module named '{module}'"
+    assert explained(log).verdict == "no-build-failure"
+
+
 @pytest.mark.parametrize(
     ("log", "upgrade"),
     [
@@ -207,7 +229,12 @@ NO_HEADERS = failed_build(CAUSES["python-headers-missing"].example)
         ("torch version .................... 2.0.1\n" + NO_HEADERS, "torch to 2.2"),
         (NO_HEADERS.replace("cu121", "cu117").replace("with 12.1", "with 11.7"), "torch to 2.2"),
         ("DeepSpeed info: version=0.9.5, git-hash=unknown\n" + NO_HEADERS, "DeepSpeed to 0.14"),
-        (NO_HEADERS.replace("cpu_adam", "quantizer").replace("ds_opt_adam", "x"), None),
+        (no_headers_for("transformer_inference"), None),
+        (no_headers_for("transformer_engine"), None),
+        (no_headers_for("reflow_cpu_adam"), None),
+        ("deepspeed/ops reflow_cpu_adam.so: cannot open\n" + CAUSES["python-headers-missing"].example, None),
+        (no_headers_for("spatial_inference") + no_headers_for("transformer_inference"), None),
+        (no_headers_for("pin_memory") + 'File "deepspeed/ops/op_builder/gds.py", line 52, in load', None),
         (NO_HEADERS + "Error building extension 'gds'", None),
         (re.sub("(?i)deepspeed", "colossalai", NO_HEADERS), None),
         ("error: subprocess-exited-with-error\n" + NO_HEADERS, None),
