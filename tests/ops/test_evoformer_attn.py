@@ -131,6 +131,18 @@ def test_lse_is_the_log_sum_exp(device):
     assert_near({"lse": lse[..., :20]}, {"lse": expected[0]}, ATTENTION)
 
 
+@pytest.mark.slow
+def test_under_torch_compile(device):
+    from deepspeed.ops.deepspeed4science import DS4Sci_EvoformerAttention
+
+    inputs, grad = make_inputs((1, 2, 20, 2, 8), device)
+    q, k, v, *biases = inputs.values()
+    # This also loads the op: torch 2.2 cannot trace DeepSpeed's builder.
+    expected = ours(inputs, grad)
+    output = torch.compile(DS4Sci_EvoformerAttention, backend="aot_eager")(q, k, v, biases)
+    assert_same(results(output, inputs, grad), expected)
+
+
 class LargestTensor(TorchDispatchMode):
     nbytes = 0
 

@@ -255,6 +255,14 @@ def test_the_input_may_be_overwritten_where_deepspeed_does_not_keep_it():
     assert_near(results(output, x, dict(layer.named_parameters()), grad), reference(layer, x, mask, grad), BLOCK)
 
 
+@pytest.mark.slow
+def test_under_torch_compile(device):
+    layer = make_layer(device)
+    x, mask, grad = make_batch(layer)
+    output = torch.compile(layer, backend="aot_eager")(x, mask)
+    assert_same(results(output, x, dict(layer.named_parameters()), grad), ours(layer, x, mask, grad))
+
+
 def test_an_empty_batch_has_zero_gradients(device):
     layer = make_layer(device, **DROPOUT)
     found = ours(layer, *make_batch(layer, batch=0))

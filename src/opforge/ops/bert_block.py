@@ -152,12 +152,23 @@ def _gelu(x: Tensor) -> Tensor:
     return functional.gelu(x, approximate="tanh")
 
 
+def _cast(affine: Affine, dtype: torch.dtype) -> Affine:
+    return Affine(affine.weight.to(dtype), affine.bias.to(dtype))
+
+
 def _norm(x: Tensor, affine: Affine, eps: float) -> tuple[Tensor, _Norm]:
+    if x.is_cpu and x.dtype == torch.float16:
+        # There torch keeps the statistics in float16, and 2.2 has no such kernel.
+        output, norm = _norm(x.float(), _cast(affine, torch.float32), eps)
+        return output.half(), norm
     output, mean, inverse_deviation = torch.native_layer_norm(x, x.shape[-1:], *affine, eps)
     return output, _Norm(mean, inverse_deviation)
 
 
 def _norm_backward(grad: Tensor, x: Tensor, affine: Affine, norm: _Norm) -> tuple[Tensor, Affine]:
+    if x.is_cpu and x.dtype == torch.float16:
+        grad, grads = _norm_backward(grad.float(), x.float(), _cast(affine, torch.float32), norm)
+        return grad.half(), _cast(grads, torch.float16)
     grad, weight, bias = _aten.native_layer_norm_backward.default(grad, x, x.shape[-1:], *norm, *affine, [True] * 3)
     return grad, Affine(weight, bias)
 

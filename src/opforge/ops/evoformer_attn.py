@@ -12,6 +12,7 @@ from torch import Tensor
 
 from opforge.ops import attention as kernels
 from opforge.ops.arguments import check_like, check_rank, check_tensor
+from opforge.ops.opaque import untraced
 
 __all__ = ["attention", "attention_bwd"]
 
@@ -50,6 +51,7 @@ class _Gradients(NamedTuple):
     bias2: Tensor | None
 
 
+@untraced
 def attention(q: Tensor, k: Tensor, v: Tensor, bias1: Tensor, bias2: Tensor, o: Tensor, lse: Tensor) -> None:
     """Fill `o`, and `lse` for the backward pass. An empty bias is absent."""
     _check(q, bias1, bias2, lse, k=k, v=v, o=o)
@@ -62,6 +64,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, bias1: Tensor, bias2: Tensor, o: 
         (_fused if fuse else _plain)(inputs, o.view(shape), lse.unflatten(0, shape[:2]))
 
 
+@untraced
 def attention_bwd(
     grad_o: Tensor,
     q: Tensor,

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from opforge.ops.arguments import check_device, check_like, check_rank, check_tensor
+from opforge.ops.opaque import untraced
 
 __all__ = ["mask_gather_bert", "mask_gather_gpt", "token_gather", "token_scatter_", "token_sort_"]
 
@@ -14,12 +15,14 @@ _INDEX_DTYPES = (torch.int32, torch.int64)
 _WIDE = torch.complex128
 
 
+@untraced
 def token_sort_(indices: Tensor, original_tokens: int) -> Tensor:
     """Sort the tokens of each layer and sample, in place."""
     _check_indices(indices, indices, original_tokens, "layers", "batch", "kept")
     return indices.copy_(indices.sort().values)
 
 
+@untraced
 def token_gather(activations: Tensor, indices: Tensor, batch_first: bool) -> Tensor:
     """The tokens that `indices`, which is [batch, kept] in either order of the activations, names."""
     axis, places = _places(activations, indices, batch_first)
@@ -27,6 +30,7 @@ def token_gather(activations: Tensor, indices: Tensor, batch_first: bool) -> Ten
     return source.gather(axis, places.expand(-1, -1, source.shape[2])).view(activations.dtype)
 
 
+@untraced
 def token_scatter_(all_activations: Tensor, layer_activations: Tensor, indices: Tensor, batch_first: bool) -> Tensor:
     """Overwrite the tokens that `indices` names, and return `all_activations`."""
     axis, places = _places(all_activations, indices, batch_first)
@@ -40,6 +44,7 @@ def token_scatter_(all_activations: Tensor, layer_activations: Tensor, indices: 
     return all_activations
 
 
+@untraced
 def mask_gather_bert(mask: Tensor, indices: Tensor) -> Tensor:
     """The rows and columns of each layer's tokens, as [layers, batch, 1, kept, kept]."""
     batch, length = _check_mask(mask)

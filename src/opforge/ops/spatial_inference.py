@@ -10,6 +10,7 @@ from torch import Tensor
 
 from opforge.compiler import channels
 from opforge.ops.arguments import check_like, check_tensor
+from opforge.ops.opaque import untraced
 
 __all__ = ["nhwc_bias_add", "nhwc_bias_add_add", "nhwc_bias_add_bias_add"]
 
@@ -29,6 +30,7 @@ def nhwc_bias_add_bias_add(activation: Tensor, bias: Tensor, other: Tensor, othe
     return _add(activation, bias, other, other_bias)
 
 
+@untraced
 def _add(*operands: Tensor) -> Tensor:
     activation = operands[0]
     check_tensor(_OP, "activation", activation, _DTYPES)

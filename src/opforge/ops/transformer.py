@@ -11,6 +11,7 @@ from torch import Tensor
 
 from opforge.ops import bert_block
 from opforge.ops.arguments import check_device, check_like, check_rank, check_tensor
+from opforge.ops.opaque import untraced
 
 __all__ = [
     "backward_fp16",
@@ -84,6 +85,7 @@ def _create(
     return 0
 
 
+@untraced
 def _forward(dtype: torch.dtype, layer_id: int, input: Tensor, input_mask: Tensor | None, *rest: Any) -> list[Any]:
     """`rest` is the 12 weights, training, pre_layer_norm and the three memory flags."""
     layer = _layer(layer_id)
@@ -100,6 +102,7 @@ def _forward(dtype: torch.dtype, layer_id: int, input: Tensor, input_mask: Tenso
     return [output, None, saved, *[None] * (_SLOTS - 2)]
 
 
+@untraced
 def _backward(dtype: torch.dtype, layer_id: int, grad_output: Tensor, output: object, *rest: Any) -> list[Tensor]:
     """`rest` is the 16 values from the forward pass, the input, the mask and the 12 weights."""
     layer = _layer(layer_id)

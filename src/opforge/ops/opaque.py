@@ -1,0 +1,25 @@
+"""Make an op as closed to torch.compile as a compiled extension is."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+from torch._compile import _disable_dynamo
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def untraced(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """torch.compile cannot trace the attention kernel's backward pass, or a launch of ours."""
+    hidden: Callable[Arguments, Result] = _disable_dynamo(function)
+
+    @functools.wraps(function)
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        # Hiding imports dynamo, which takes seconds. Until someone has, nothing is tracing.
+        return (hidden if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
+
+    return call
