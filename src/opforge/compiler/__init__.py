@@ -1,6 +1,6 @@
 """Traces a pure Python rule once and runs it on the CPU, on an NVIDIA GPU or through eager PyTorch."""
 
-from opforge.compiler.backends import describe
+from opforge.compiler.backends import compiles, describe
 from opforge.compiler.cores import on_cores
 from opforge.compiler.graph import Graph, Reduction, Signature
 from opforge.compiler.launch import CallSite, Launch, Reduced, mark_changed
@@ -14,6 +14,7 @@ __all__ = [
     "Reduction",
     "Rule",
     "Signature",
+    "compiles",
     "describe",
     "mark_changed",
     "on_cores",

@@ -44,6 +44,11 @@ def program_for(graph: Graph, dtypes: tuple[torch.dtype, ...], device: torch.dev
     return _compile(graph, dtypes, device, cpu.host() if device.type == "cpu" else None)
 
 
+def compiles(graph: Graph, dtypes: tuple[torch.dtype, ...], device: torch.device) -> bool:
+    """Compile ahead of the first launch, and return whether that is possible."""
+    return program_for(graph, dtypes, device) is not None
+
+
 @functools.cache
 def announce_eager(device: torch.device, reason: str) -> None:
     _log.warning("opforge is using its slower eager PyTorch backend on %s, because %s", device, reason)

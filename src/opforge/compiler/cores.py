@@ -12,6 +12,8 @@ from pathlib import Path
 
 import torch
 
+from opforge.compiler import cgroups
+
 _LOCAL_RANK_COUNTS = (
     "LOCAL_WORLD_SIZE",
     "LOCAL_SIZE",
@@ -77,27 +79,15 @@ def _allowed_cores(process: int) -> int:
 
 @functools.cache
 def _own_quota() -> float:
-    return cgroup_quota(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))
+    return cgroup_quota(cgroups.MEMBERSHIP, cgroups.MOUNT)
 
 
 def cgroup_quota(membership: Path, mount: Path) -> float:
     """The tightest CPU limit, in cores, of a process's cgroup and its ancestors (version 1 or 2)."""
     quota = math.inf
-    for line in _read(membership).splitlines():
-        _, controllers, group = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        relative = Path(group.lstrip("/"))
-        for folder in (mount / controllers / part for part in (relative, *relative.parents)):
-            names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-            match " ".join(_read(folder / name) for name in names).split():
-                case [time, period] if time.isdecimal():
-                    quota = min(quota, math.ceil(int(time) / int(period)))
+    for group in cgroups.own("cpu", membership, mount):
+        names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if group.version == 1 else ("cpu.max",)
+        match " ".join(map(group.read, names)).split():
+            case [time, period] if time.isdecimal():
+                quota = min(quota, math.ceil(int(time) / int(period)))
     return quota
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace")
-    except OSError:
-        return ""

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from ctypes import byref, c_char_p, c_int, c_uint, c_void_p
 
 _JIT_ERROR_LOG_BUFFER, _JIT_ERROR_LOG_BUFFER_SIZE = 5, 6
+_FOR_ALL_CONTEXTS = 1
 
 
 @functools.cache
@@ -62,3 +63,15 @@ def launch(kernel: c_void_p, blocks: int, threads: int, stream: int, *parameters
     status = _library().cuLaunchKernel(kernel, blocks, 1, 1, threads, 1, 1, 0, stream, pointers, None)
     if status:
         _check(status, "launch a kernel")
+
+
+def pin(address: int, size: int) -> None:
+    """Let every GPU read and write this host memory directly."""
+    status = _library().cuMemHostRegister_v2(c_void_p(address), ctypes.c_size_t(size), _FOR_ALL_CONTEXTS)
+    _check(status, "pin host memory")
+
+
+def unpin(address: int) -> None:
+    """Waits for the current device first, which may still be copying. Its errors are for torch to report."""
+    _library().cuCtxSynchronize()
+    _library().cuMemHostUnregister(c_void_p(address))

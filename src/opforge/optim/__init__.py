@@ -7,6 +7,10 @@ master_weights
     Keep float32 weights and moments behind bfloat16 or float16 parameters.
 stochastic_rounding, seed
     Keep bfloat16 alone, and round weights and moments at random so that no small update is lost.
+offload
+    "cpu" keeps the state on the host, and gives the same result as `master_weights`, which it implies.
+offload_gradients
+    With `offload`, also move each gradient to the host during backward. Needs `max_grad_norm`.
 """
 
 from opforge.optim.adagrad import Adagrad

@@ -50,10 +50,11 @@ class Adagrad(CompiledOptimizer, torch.optim.Adagrad):
         }
         super().__init__(params, defaults, options)
         # torch's class has its state from the start, and `share_memory` counts on that.
-        for group in self.param_groups:
-            for param in group["params"]:
-                self._complete_state(param, group)
-        self._steps.gather(self.state)
+        if not self._offload:
+            for group in self.param_groups:
+                for param in group["params"]:
+                    self._complete_state(param, group)
+            self._steps.gather(self.state, offloaded=False)
 
     def _update(self, group: Group) -> Update:
         return Update(adagrad, ("sum",), (("decays", not is_zero(group["weight_decay"])),))

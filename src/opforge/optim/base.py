@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import warnings
-from collections.abc import Callable, Iterable
+import weakref
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, ClassVar, TypeVar, overload
 
 import torch
@@ -15,15 +17,20 @@ from torch.optim import Optimizer
 from opforge.optim import batches, gate, loading, options
 from opforge.optim.batches import Batch, Kind
 from opforge.optim.graphs import Update, Variant
-from opforge.optim.options import FORMAT, OFF, Group, Options
+from opforge.optim.offload import Offload
+from opforge.optim.offload.homes import plain_states
+from opforge.optim.offload.settings import wants_offload
+from opforge.optim.offload.shares import Share
+from opforge.optim.options import FORMAT, OFF, PLACEMENT, Group, Options
 from opforge.optim.passes import Passes, Sites
-from opforge.optim.state import StepCounts, completed, has_master
+from opforge.optim.state import StepCounts, completed, has_master, lacking_bytes, lacking_state
 
 Params = Iterable[Tensor] | Iterable[Group] | Iterable[tuple[str, Tensor]]
 Loss = TypeVar("Loss")
 
 # Keeps the random streams of a tensor's shards apart from those of other tensors.
 _SHARD_STRIDE = 1_000_003
+_NOTHING_ELSE = contextlib.nullcontext()
 
 
 class CompiledOptimizer(Optimizer):
@@ -39,14 +46,21 @@ class CompiledOptimizer(Optimizer):
     """The group's keys that the rule takes; `betas` becomes `beta1` and `beta2`."""
     _takes_sparse_gradients: ClassVar[bool] = False
 
+    _offload_gradients: bool | None = None
+    """None without any offload."""
+    _offload: Offload | None = None
+
     grad_norm: Tensor | None
     step_skipped: Tensor
 
     def __init__(self, params: Params, defaults: Group, own_options: Options) -> None:
-        if unknown := sorted(own_options.keys() - OFF.keys()):
+        if unknown := sorted(own_options.keys() - {*OFF, *PLACEMENT}):
             raise TypeError(f"{type(self).__name__}() got an unexpected keyword argument {unknown[0]!r}")
+        stored: Group = {name: value for name, value in own_options.items() if name in OFF}
+        if wants_offload(self._rule, own_options):
+            self._offload_gradients, stored["master_weights"] = bool(own_options.get("offload_gradients")), True
         # DeepSpeed passes an Adagrad's defaults on to torch's class, which would refuse our keys.
-        defaults = defaults | {name: value for name, value in own_options.items() if value != OFF[name]}
+        defaults = defaults | {name: value for name, value in stored.items() if value != OFF[name]}
         options.check_group(OFF | defaults, list(defaults))
         self._forget()
         # Not the constructor of torch's class: its arguments differ between releases.
@@ -65,6 +79,9 @@ class CompiledOptimizer(Optimizer):
         """The groups that were a single batch in the last step."""
         self._steps = StepCounts()
         self._warned: set[str] = set()
+        # It outlives a load, because the state that it has housed may be loaded again.
+        if self._offload_gradients is not None and not self._offload:
+            self._offload = Offload(self._offload_gradients, weakref.WeakMethod(self._lacking_bytes))
         self.grad_norm = None
         self.step_skipped = self._not_skipped = torch.tensor(False, device="cpu")
 
@@ -73,19 +90,42 @@ class CompiledOptimizer(Optimizer):
         group = self.param_groups.pop()
         inherited = {"max_grad_norm": options.common_max_grad_norm(self.param_groups)}
         group.update(OFF | inherited | group | {"opforge_rule": self._rule, "opforge_format": FORMAT})
+        if ignored := [name for name in PLACEMENT if name in group]:
+            self._warn_once(f"{ignored[0]!r} in a parameter group has no effect: it is a keyword of the optimizer")
+        if self._offload:
+            self._offload.check(group)
         options.check_group(group, list(self.defaults))
         options.check_parameters(group)
         options.common_max_grad_norm([*self.param_groups, group])
         self.param_groups.append(group)
         self._tell_grad_scaler()
+        if self._offload:
+            self._offload.watch(group["params"])
+
+    def state_dict(self) -> dict[str, Any]:
+        if not self._offload:
+            return Optimizer.state_dict(self)
+        self._offload.check_intact()
+        # As the first hook, so that the user's own hooks see plain dicts.
+        with self.register_state_dict_post_hook(lambda _, saved: plain_states(saved), prepend=True):
+            return Optimizer.state_dict(self)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        def moments(group: Group) -> tuple[str, ...]:
+            return self._update(group).moments
+
         def convert(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-            return loading.convert(saved, self.param_groups, self._scalars, lambda group: self._update(group).moments)
+            return loading.convert(saved, self.param_groups, self._scalars, moments, bool(self._offload))
 
         # As the last hook, so that the user's own hooks see the dict as it was saved.
         with self.register_load_state_dict_pre_hook(convert):
             Optimizer.load_state_dict(self, state_dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        if not self._offload:
+            return Optimizer.__getstate__(self)
+        self._offload.check_intact()
+        return Optimizer.__getstate__(self) | {"_offload_gradients": self._offload_gradients}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Optimizer.__setstate__(self, state)
@@ -93,8 +133,10 @@ class CompiledOptimizer(Optimizer):
             if isinstance(value, loading.Converted):
                 self.state[key] = value.state
         self._forget()
-        self._steps.gather(self.state)
+        self._steps.gather(self.state, bool(self._offload))
         self._tell_grad_scaler()
+        if self._offload:
+            self._offload.resume(self.param_groups, self.state)
 
     def _tell_grad_scaler(self) -> None:
         """Ask it to leave the unscaling to us, but only where needed: Lightning then refuses to clip."""
@@ -126,14 +168,18 @@ class CompiledOptimizer(Optimizer):
         grad_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         gated = limit is not None or grad_scale is not None or found_inf is not None
         gate_names = gate.NAMES * gated
+        if self._offload:
+            self._offload.begin_step(self.param_groups, scaled=found_inf is not None or grad_scale is not None)
         work = self._repeat(gate_names) or self._prepare(gate_names)
         decision = gate.decide(work, limit, grad_scale, found_inf) if gated else None
-        for passes in work:
-            passes.run((decision.grad_factor, decision.skip) if decision else ())
+        with self._offload.stepping(work, decision) if self._offload else _NOTHING_ELSE:
+            for passes in work:
+                if isinstance(passes, Passes):
+                    passes.run(decision)
         self.grad_norm = decision.grad_norm if decision else None
         self.step_skipped = decision.skip if decision else self._not_skipped
 
-    def _repeat(self, gate_names: tuple[str, ...]) -> list[Passes] | None:
+    def _repeat(self, gate_names: tuple[str, ...]) -> Sequence[Passes] | None:
         """Assume that the tensors are like the last step's. The call sites verify that for us."""
         work = []
         for number, group in enumerate(self.param_groups):
@@ -145,22 +191,21 @@ class CompiledOptimizer(Optimizer):
                     return None
         return work
 
-    def _prepare(self, gate_names: tuple[str, ...]) -> list[Passes]:
-        work, replaced, self._whole = [], [], {}
+    def _prepare(self, gate_names: tuple[str, ...]) -> Sequence[Passes | Share]:
+        planned = list(self._plan_all())
+        work = [passes for _, passes in planned]
+        lacking = [
+            (group, passes, lacking_state(passes.batch, passes.variant, self.state)) for group, passes in planned
+        ]
+        replaced = [(param, dict(self.state.get(param, {}))) for _, _, params in lacking for param in params]
         try:
-            for number, group in enumerate(self.param_groups):
-                for batch in batches.split(group["params"]):
-                    if self._takes_sparse_gradients and any(grad.is_sparse for grad in batch.grads):
-                        self._warn_once("sparse gradients are made dense, so torch.optim is faster on large embeddings")
-                        batch = batch._replace(grads=[grad.to_dense() for grad in batch.grads])
-                    work.append(passes := self._plan(number, group, batch))
-                    for param in passes.lacking_state(self.state):
-                        replaced.append((param, dict(self.state[param])))
-                        self._complete_state(param, group)
-                    if batch.params is group["params"]:
-                        self._whole[number] = batch.kind
+            if self._offload:
+                self._offload.house(work, self.state, {param for param, _ in replaced})
+            for group, passes, params in lacking:
+                for param in params if isinstance(passes, Passes) else ():
+                    self._complete_state(param, group)
             # Only now, and once: this moves the counts of every group.
-            self._steps.gather(self.state)
+            self._steps.gather(self.state, bool(self._offload))
             for passes in work:
                 passes.prepare(self.state, gate_names)
         except BaseException:
@@ -171,8 +216,33 @@ class CompiledOptimizer(Optimizer):
             raise
         return work
 
+    def _plan_all(self) -> Iterator[tuple[Group, Passes | Share]]:
+        self._whole = {}
+        for number, group in enumerate(self.param_groups):
+            for batch in batches.split(group["params"]):
+                if self._takes_sparse_gradients and any(grad.is_sparse for grad in batch.grads):
+                    self._warn_once("sparse gradients are made dense, so torch.optim is faster on large embeddings")
+                    batch = batch._replace(grads=[grad.to_dense() if grad.is_sparse else grad for grad in batch.grads])
+                if self._offload and self._offload.takes(batch.kind):
+                    variant, scalars = self._recipe(group, batch.kind)
+                    self._examine(group, batch, variant)
+                    yield group, self._offload.share(number, batch, variant, scalars, self._starting_value(group))
+                    continue
+                yield group, self._plan(number, group, batch)
+                if batch.params is group["params"]:
+                    self._whole[number] = batch.kind
+
     def _plan(self, number: int, group: Group, batch: Batch) -> Passes:
-        kind = batch.kind
+        variant, scalars = self._recipe(group, batch.kind)
+        if (sites := self._sites.get((number, batch.kind))) is None:
+            self._examine(group, batch, variant)
+            sites = self._sites[number, batch.kind] = Sites()
+        if variant.stochastic:
+            scalars["seed_high"], scalars["seed_low"] = divmod(group["seed"], 2**32)
+            scalars["tensor_id"] = sites.tensor_ids(self._tensor_ids(number, batch), batch.kind.device)
+        return Passes(sites, batch, variant, scalars)
+
+    def _recipe(self, group: Group, kind: Kind) -> tuple[Variant, dict[str, float | Tensor]]:
         options.check_group(group, self._scalars, read_devices=False)
         options.check_dtype(group, kind.dtype)
         variant = Variant(
@@ -181,21 +251,22 @@ class CompiledOptimizer(Optimizer):
             master_for=kind.dtype if has_master(group, kind.dtype) else None,
             stochastic=bool(group["stochastic_rounding"]) and kind.dtype == torch.bfloat16,
         )
-        if (sites := self._sites.get((number, kind))) is None:
-            self._examine(group, batch, variant)
-            sites = self._sites[number, kind] = Sites()
-
         scalars = {name: group[name] for name in self._scalars}
         if "betas" in scalars:
             scalars["beta1"], scalars["beta2"] = scalars.pop("betas")
-        if variant.stochastic:
-            scalars["seed_high"], scalars["seed_low"] = divmod(group["seed"], 2**32)
-            scalars["tensor_id"] = sites.tensor_ids(self._tensor_ids(number, batch), kind.device)
-        return Passes(sites, batch, variant, scalars)
+        return variant, scalars
 
     def _complete_state(self, param: Tensor, group: Group) -> None:
         moments = dict.fromkeys(self._update(group).moments, self._starting_value(group))
         self.state[param].update(completed(self.state[param], param, group, moments))
+
+    def _lacking_bytes(self, params: Container[Tensor]) -> int:
+        return sum(
+            lacking_bytes(self.state.get(param, {}), param, group, self._update(group).moments)
+            for group in self.param_groups
+            for param in group["params"]
+            if param in params
+        )
 
     def _tensor_ids(self, number: int, batch: Batch) -> list[int]:
         """Each parameter's number in the state_dict, which is the same on every replica and after a resume."""

@@ -27,18 +27,18 @@ class Kind(NamedTuple):
     def plain(self, tensors: list[Tensor]) -> list[Tensor]:
         """This rank's part of each tensor, with complex numbers as pairs of real ones."""
         if self.mesh is not None:
-            tensors = list(map(_local, tensors))
+            tensors = list(map(local, tensors))
         if self.dtype.is_complex:
             tensors = [torch.view_as_real(tensor) if tensor.is_complex() else tensor for tensor in tensors]
         return tensors
 
-    def sum_over_shards(self, local: Tensor) -> Tensor:
+    def sum_over_shards(self, own: Tensor) -> Tensor:
         if not self.sharded:
-            return local
-        total = local.to(self.mesh.device_type, copy=True)
+            return own
+        total = own.to(self.mesh.device_type, copy=True)
         for dimension in self.sharded:
             torch.distributed.all_reduce(total, group=self.mesh.get_group(dimension))
-        return total.to(local.device)
+        return total.to(own.device)
 
     def shard_number(self) -> int:
         """The same on replicas, and different on ranks that hold different parts of a tensor."""
@@ -75,20 +75,21 @@ def split(params: list[Tensor], assumed: Kind | None = None) -> Iterator[Batch]:
         yield Batch(kind, members, [_matching_grad(param, kind) for param in members])
 
 
-def _is_dtensor(tensor: object) -> bool:
+def is_dtensor(tensor: object) -> bool:
     # Its module has moved between releases, and takes long to import.
     return hasattr(tensor, "_local_tensor")
 
 
-def _local(tensor: Any) -> Tensor:
-    local = tensor._local_tensor if _is_dtensor(tensor) else tensor
+def local(tensor: Any) -> Tensor:
+    """This rank's part."""
+    part = tensor._local_tensor if is_dtensor(tensor) else tensor
     # The result of a collective may still be on its way.
-    finished: Tensor = local.wait() if hasattr(local, "wait") else local
+    finished: Tensor = part.wait() if hasattr(part, "wait") else part
     return finished
 
 
 def _kind(param: Any) -> Kind:
-    if not _is_dtensor(param):
+    if not is_dtensor(param):
         return Kind(param.dtype, param.device)
     if any(placement.is_partial() for placement in param.placements):
         raise ValueError("a DTensor parameter with a Partial placement cannot be optimized")
@@ -98,7 +99,7 @@ def _kind(param: Any) -> Kind:
 
 def _matching_grad(param: Any, kind: Kind) -> Tensor:
     grad = param.grad
-    if kind.mesh is not None and _is_dtensor(grad) and grad.placements != param.placements:
+    if kind.mesh is not None and is_dtensor(grad) and grad.placements != param.placements:
         grad = grad.redistribute(placements=param.placements)
     resolved: Tensor = grad.resolve_conj() if kind.dtype.is_complex else grad
     return resolved

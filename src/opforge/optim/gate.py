@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from opforge.optim.passes import Passes
-
 NAMES = ("grad_factor", "skip")
+
+
+class Measured(Protocol):
+    def gradient_squares(self, grad_factor: Tensor | None) -> Tensor: ...
 
 
 class Gate(NamedTuple):
@@ -20,7 +22,7 @@ class Gate(NamedTuple):
 
 
 def decide(
-    work: Sequence[Passes], max_grad_norm: float | None, grad_scale: Tensor | None, found_inf: Tensor | None
+    work: Sequence[Measured], max_grad_norm: float | None, grad_scale: Tensor | None, found_inf: Tensor | None
 ) -> Gate:
     """`grad_scale` and `found_inf` are what GradScaler leaves on the optimizer."""
     unscale = None if grad_scale is None else grad_scale.reshape(()).reciprocal()

@@ -44,15 +44,23 @@ class Variant(NamedTuple):
     def cells(self) -> tuple[str, ...]:
         return ("step",) if self.tensors or self.stochastic else ()
 
+    @property
+    def state_names(self) -> tuple[str, ...]:
+        return self.tensors + self.cells
+
 
 @functools.cache
 def step_graph(variant: Variant, scalars: tuple[str, ...], device_scalars: tuple[str, ...]) -> Graph:
-    """Besides the rule's own scalars there may be `grad_factor` and `skip`, and the random keys."""
-    signature = Signature(("param", "grad", *variant.tensors), variant.cells, scalars, device_scalars)
-    return trace(variant.update.rule.__name__, functools.partial(_step, variant), signature)
+    """Besides the rule's own scalars there may be `grad_factor` and `skip`, and the random keys.
+
+    A caller that counts the steps itself passes the old count as the scalar `step`.
+    """
+    cells = () if "step" in scalars else variant.cells
+    signature = Signature(("param", "grad", *variant.tensors), cells, scalars, device_scalars)
+    return trace(variant.update.rule.__name__, functools.partial(_step, variant, bool(cells)), signature)
 
 
-def _step(variant: Variant, **old: Value) -> Mapping[str, Value | float | Reduction]:
+def _step(variant: Variant, counts: bool, **old: Value) -> Mapping[str, Value | float | Reduction]:
     rule, inputs = variant.update.rule, dict(old)
     inputs["step"] = step = old.get("step", real(0)) + 1
     if variant.maximize:
@@ -77,7 +85,7 @@ def _step(variant: Variant, **old: Value) -> Mapping[str, Value | float | Reduct
         new = {name: where(skip != 0, old[name], value) for name, value in new.items()}
     if variant.stochastic:
         new = round_stochastically(new, *keys, step)
-    if variant.cells:
+    if counts:
         new["step"] = step if skip is None else where(skip != 0, old["step"], step)
     return new
 

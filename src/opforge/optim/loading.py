@@ -13,7 +13,7 @@ from torch import Tensor
 from opforge.optim import options
 from opforge.optim.graphs import MASTER
 from opforge.optim.options import FORMAT, OFF, Group
-from opforge.optim.state import State, state_dtype
+from opforge.optim.state import State, state_device, state_dtype
 
 _MOMENTS = frozenset(("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "sum"))
 
@@ -30,6 +30,7 @@ def convert(
     groups: Sequence[Group],
     required: Sequence[str],
     moments_of: Callable[[Group], tuple[str, ...]],
+    offloaded: bool,
 ) -> dict[str, Any]:
     """Return the state_dict in the current format, with each parameter's state as `Converted`."""
     if "state" not in saved or "param_groups" not in saved:
@@ -48,7 +49,8 @@ def convert(
         shared_step = _fused_adam_step(saved_group, [states[key] for key, _ in present])
         for key, param in present:
             state = states[key] if shared_step is None or not states[key] else states[key] | {"step": shared_step}
-            states[key] = Converted(_convert_state(key, state, param, merged, moments_of(merged)))
+            device = state_device(param, offloaded)
+            states[key] = Converted(_convert_state(key, state, param, merged, moments_of(merged), device))
     options.common_max_grad_norm(new_groups)
     return saved | {"state": states, "param_groups": new_groups}
 
@@ -83,7 +85,9 @@ def _fused_adam_step(group: Group, states: list[State]) -> float | None:
     return max((float(state.get("step", 0)) for state in states), default=0) or float(group["step"])
 
 
-def _convert_state(key: object, saved: State, param: Tensor, group: Group, moments: tuple[str, ...]) -> State:
+def _convert_state(
+    key: object, saved: State, param: Tensor, group: Group, moments: tuple[str, ...], device: torch.device
+) -> State:
     state = {name: value for name, value in saved.items() if value is not None}
     if not state:
         return state
@@ -104,15 +108,16 @@ def _convert_state(key: object, saved: State, param: Tensor, group: Group, momen
             if not isinstance(value, Tensor) or value.shape != param.shape:
                 found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"type {type(value).__name__}"
                 raise ValueError(f"{where}[{name!r}] has {found}, but its parameter has shape {tuple(param.shape)}")
-            state[name] = _like(param, value, torch.float32 if name == MASTER else state_dtype(group, param.dtype))
+            dtype = torch.float32 if name == MASTER else state_dtype(group, param.dtype)
+            state[name] = _like(param, value, dtype, device)
         elif name != "step" and isinstance(value, Tensor):
-            state[name] = value.to(param.device)
+            state[name] = value.to(device)
     return state
 
 
 @torch.no_grad()
-def _like(param: Tensor, value: Tensor, dtype: torch.dtype) -> Tensor:
-    """On the parameter's device and in its layout, so that no step has to copy it."""
-    if value.stride() == param.stride():
-        return value.detach().to(param.device, dtype) if value.requires_grad else value.to(param.device, dtype)
+def _like(param: Tensor, value: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """In the parameter's layout, so that no step has to copy it. Offload sees to the layout itself."""
+    if value.stride() == param.stride() or device != param.device:
+        return value.detach().to(device, dtype) if value.requires_grad else value.to(device, dtype)
     return torch.empty_like(param, dtype=dtype).copy_(value)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from numbers import Real
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 import torch
 from torch import Tensor
@@ -23,10 +23,15 @@ class Options(TypedDict, total=False):
     master_weights: bool
     stochastic_rounding: bool
     seed: int
+    offload: Literal["cpu"] | None
+    offload_gradients: bool
 
 
 OFF: Group = {"max_grad_norm": None, "master_weights": False, "stochastic_rounding": False, "seed": 0}
-"""The value that turns each of them off."""
+"""The options that each group keeps, and the value that turns each of them off."""
+
+PLACEMENT = ("offload", "offload_gradients")
+"""The options of the whole optimizer. They are not stored: a checkpoint does not decide where it is loaded to."""
 
 _NOT_NEGATIVE = {
     "lr": "learning rate",

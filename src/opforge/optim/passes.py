@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import Any
@@ -13,6 +13,7 @@ from torch import Tensor
 from opforge.compiler import CallSite, Graph, Launch, mark_changed
 from opforge.optim import graphs
 from opforge.optim.batches import Batch
+from opforge.optim.gate import Gate
 from opforge.optim.graphs import Variant
 from opforge.optim.state import State
 from opforge.rules.lamb import SQUARES
@@ -39,8 +40,8 @@ class Sites:
 
 class Passes:
     def __init__(self, sites: Sites, batch: Batch, variant: Variant, scalars: Scalars) -> None:
-        self._sites, self._batch, self._variant = sites, batch, variant
-        self._names = variant.tensors + variant.cells
+        self._sites, self.batch, self.variant = sites, batch, variant
+        self._names = variant.state_names
         self._launches: list[Launch] = []
         # A number held on a GPU stays there, so that nothing waits and a CUDA graph sees it change.
         self._on_device = {
@@ -49,10 +50,6 @@ class Passes:
             if isinstance(value, Tensor) and (name == "tensor_id" or not value.is_cpu)
         }
         self._on_host = {name: float(value) for name, value in scalars.items() if name not in self._on_device}
-
-    def lacking_state(self, states: States) -> list[Tensor]:
-        names = set(self._names)
-        return [param for param in self._batch.params if not names.issubset(states.get(param, ()))]
 
     def prepare(self, states: States, gate_names: tuple[str, ...]) -> None:
         self._bind(CallSite.prepare, self._operands(states), gate_names)
@@ -67,11 +64,11 @@ class Passes:
 
     def _operands(self, states: States) -> list[Tensor]:
         # The state is looked up on every step: users and frameworks replace parts of it.
-        own: list[Any] = list(map(states.get, self._batch.params)) if self._names else []
-        operands = self._batch.params + self._batch.grads
+        own: list[Any] = list(map(states.get, self.batch.params)) if self._names else []
+        operands = self.batch.params + self.batch.grads
         for name in self._names:
             operands += map(itemgetter(name), own)
-        return self._batch.kind.plain(operands)
+        return self.batch.kind.plain(operands)
 
     def _bind(
         self,
@@ -81,25 +78,25 @@ class Passes:
     ) -> bool:
         on_host, on_device = tuple(self._on_host), (*self._on_device, *gate_names)
         passes = [(self._sites.update, on_device)]
-        if self._variant.update.measures:
+        if self.variant.update.measures:
             passes = [(self._sites.measure, on_device), (self._sites.update, on_device + SQUARES)]
-        launches = [check(site, graphs.step_graph(self._variant, on_host, names), operands) for site, names in passes]
+        launches = [check(site, graphs.step_graph(self.variant, on_host, names), operands) for site, names in passes]
         self._launches = list(filter(None, launches))
         return len(self._launches) == len(passes)
 
     def gradient_squares(self, grad_factor: Tensor | None) -> Tensor:
         """The sum over this batch, on all ranks."""
-        kind, factors = self._batch.kind, [] if grad_factor is None else [grad_factor]
-        launch = self._sites.norm.prepare(graphs.norm_graph(bool(factors)), kind.plain(self._batch.grads))
+        kind, factors = self.batch.kind, [] if grad_factor is None else [grad_factor]
+        launch = self._sites.norm.prepare(graphs.norm_graph(bool(factors)), kind.plain(self.batch.grads))
         return kind.sum_over_shards(launch((), factors)["squares"].overall())
 
-    def run(self, gate: Sequence[Tensor]) -> None:
-        kind, scalars = self._batch.kind, tuple(self._on_host.values())
-        device_scalars = [*self._on_device.values(), *gate]
+    def run(self, gate: Gate | None) -> None:
+        kind, scalars = self.batch.kind, tuple(self._on_host.values())
+        device_scalars = [*self._on_device.values(), *((gate.grad_factor, gate.skip) if gate else ())]
         *measures, update = self._launches
         for measure in measures:
             sums = measure(scalars, device_scalars)
             device_scalars += [kind.sum_over_shards(sums[name].per_tensor) for name in SQUARES]
         update(scalars, device_scalars)
         if kind.mesh is not None:
-            mark_changed(self._batch.params)
+            mark_changed(self.batch.params)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from opforge.optim.graphs import MASTER
+from opforge.optim.batches import Batch, local
+from opforge.optim.graphs import MASTER, Variant
 from opforge.optim.options import Group
 
 State = dict[str, Any]
@@ -23,6 +24,26 @@ def state_dtype(group: Group, dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if has_master(group, dtype) else dtype
 
 
+def state_device(param: Tensor, offloaded: bool) -> torch.device:
+    return torch.device("cpu") if offloaded and not param.is_meta else param.device
+
+
+def starts_counting_again(state: State, moments: Container[str]) -> bool:
+    """SGD's rule knows a new buffer by its first step."""
+    return "momentum_buffer" in moments and "momentum_buffer" not in state
+
+
+def lacking_state(batch: Batch, variant: Variant, states: Mapping[Tensor, State]) -> list[Tensor]:
+    names = set(variant.state_names)
+    return [param for param in batch.params if not names.issubset(states.get(param, ()))]
+
+
+def lacking_bytes(state: State, param: Tensor, group: Group, moments: Iterable[str]) -> int:
+    """How much memory `completed` will take on this rank."""
+    names = {*moments, *[MASTER] * has_master(group, param.dtype)}
+    return len(names - state.keys()) * local(param).numel() * state_dtype(group, param.dtype).itemsize
+
+
 @torch.no_grad()
 def completed(state: State, param: Tensor, group: Group, moments: Mapping[str, float]) -> State:
     """Return the state with whatever it lacks; `moments` has their names and starting values."""
@@ -33,16 +54,15 @@ def completed(state: State, param: Tensor, group: Group, moments: Mapping[str, f
             new[name] = state[name].to(dtype)
             continue
         new[name] = torch.full_like(param, complex(start, start) if dtype.is_complex else start, dtype=dtype)
-        if name == "momentum_buffer":
-            # SGD's rule knows a new buffer by its first step.
-            new["step"] = 0
+    if starts_counting_again(state, moments):
+        new["step"] = 0
     if has_master(group, param.dtype) and MASTER not in state:
         new[MASTER] = param.detach().to(torch.float32)
     return new
 
 
 class StepCounts:
-    """Keeps each `state["step"]` a float32 view of one buffer on its parameter's device.
+    """Keeps each `state["step"]` a float32 view of one buffer on the device that keeps the parameter's state.
 
     The kernel counts there, so a step that it skips needs no word from the host.
     """
@@ -50,14 +70,14 @@ class StepCounts:
     def __init__(self) -> None:
         self._views: dict[int, Tensor] = {}
 
-    def gather(self, states: Mapping[Any, State]) -> None:
+    def gather(self, states: Mapping[Any, State], offloaded: bool) -> None:
         """Take in every count, whether it is one of ours, someone else's tensor or a Python number."""
         counted = {param: state for param, state in states.items() if isinstance(param, Tensor) and "step" in state}
         if all(id(state["step"]) in self._views for state in counted.values()):
             return
         by_device = defaultdict(list)
         for param, state in counted.items():
-            by_device[param.device].append(state)
+            by_device[state_device(param, offloaded)].append(state)
         self._views = {}
         for device, members in by_device.items():
             numbers = [0.0 if isinstance(state["step"], Tensor) else float(state["step"]) for state in members]

@@ -26,17 +26,21 @@ def libc() -> ctypes.CDLL:
     return ctypes.CDLL(None, use_errno=True)
 
 
-def _map(count: int, dtype: torch.dtype) -> tuple[Tensor, mmap.mmap]:
-    """The memory lasts as long as any tensor that uses it."""
-    size = count * dtype.itemsize
+def pages(size: int) -> mmap.mmap:
+    """New memory, on huge pages where the system has them. It lasts as long as any tensor that uses it."""
     try:
-        memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
     except (OSError, OverflowError) as error:
         raise MemoryError(f"cannot allocate {size:,} bytes of host memory: {error}") from error
     if size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         # Fewer faults, and the disk gets longer runs of memory.
         with contextlib.suppress(OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
+
+
+def _map(count: int, dtype: torch.dtype) -> tuple[Tensor, mmap.mmap]:
+    memory = pages(count * dtype.itemsize)
     return torch.frombuffer(memory, dtype=dtype), memory
 
 

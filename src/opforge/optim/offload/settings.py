@@ -1,0 +1,57 @@
+"""The combinations that offload refuses."""
+
+from __future__ import annotations
+
+import torch
+
+from opforge.optim.batches import is_dtensor
+from opforge.optim.options import Group, Options
+
+
+def wants_offload(rule: str, options: Options) -> bool:
+    target, gradients = options.get("offload"), options.get("offload_gradients", False)
+    if target not in (None, "cpu"):
+        raise ValueError(f'offload must be "cpu" or None, not {target!r}')
+    if gradients not in (True, False):
+        raise TypeError(f"offload_gradients must be True or False, not {gradients!r}")
+    if target is None:
+        if gradients:
+            raise ValueError('offload_gradients needs offload="cpu"')
+        return False
+    if rule == "lamb":
+        raise ValueError(
+            'Lamb does not support offload="cpu": it needs the norm of a whole tensor before it updates it'
+        )
+    _check_precision({"master_weights": True, "stochastic_rounding": False, **options})
+    return True
+
+
+def _check_precision(group: Group) -> None:
+    if group["stochastic_rounding"]:
+        raise ValueError('offload="cpu" keeps float32 master weights, so it cannot be used with stochastic_rounding')
+    if not group["master_weights"]:
+        raise ValueError('offload="cpu" implies master_weights, which cannot be turned off')
+
+
+def check_group(group: Group, gradients: bool) -> None:
+    _check_precision(group)
+    if not gradients:
+        return
+    if group["max_grad_norm"] is None:
+        raise ValueError(
+            "offload_gradients takes the gradients away from outside clipping, so it needs max_grad_norm: "
+            'the limit, or float("inf") for none'
+        )
+    if any(map(is_dtensor, group["params"])):
+        raise ValueError(
+            'offload_gradients does not support FSDP2 or other DTensor parameters: use offload="cpu" alone'
+        )
+    if (
+        torch.distributed.is_available()
+        and torch.distributed.is_initialized()
+        and torch.distributed.get_world_size() > 1
+    ):
+        raise ValueError(
+            "offload_gradients is for one process: DDP and FSDP need the gradients on the GPU to average them. "
+            'Use offload="cpu" alone'
+        )

@@ -1,0 +1,142 @@
+"""One offloaded batch's share of a step: what `Passes` is for a batch that stays on its device."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from opforge.compiler import CallSite, Graph, Reduced, Signature, checks, compiles, mark_changed, trace
+from opforge.optim import graphs
+from opforge.optim.batches import Batch
+from opforge.optim.graphs import Variant
+from opforge.optim.offload import buckets
+from opforge.optim.offload.buckets import Member
+from opforge.optim.offload.homes import Homes
+from opforge.optim.offload.link import Link, flat
+from opforge.optim.offload.pipeline import Job
+from opforge.optim.offload.placeholder import NO_GRAD_SCALER, ParkedGradient
+from opforge.optim.passes import Scalars, States
+
+
+@dataclass
+class ShareSites:
+    weights: CallSite = field(default_factory=CallSite)
+    gradients: CallSite = field(default_factory=CallSite)
+    norm: CallSite = field(default_factory=CallSite)
+
+
+@functools.cache
+def _writer(name: str, tensors: tuple[str, ...]) -> Graph:
+    """Never run. Preparing it checks the user's tensors as the step's own graph would."""
+    return trace(name, lambda param, grad=0: {"param": param - grad}, Signature(tensors))
+
+
+def check_layout(weights: Tensor) -> None:
+    if weights.is_complex():
+        raise ValueError('offload="cpu" does not support complex parameters')
+    if not checks.has_address(weights):
+        raise ValueError(f'offload="cpu" does not support parameters of the tensor subclass {type(weights).__name__}')
+    if weights.layout != torch.strided or not checks.in_one_layout([weights]):
+        raise ValueError('offload="cpu" needs parameters that fill their memory with no gaps: use .contiguous()')
+
+
+class Share:
+    def __init__(
+        self,
+        link: Link,
+        homes: Homes,
+        sites: ShareSites,
+        batch: Batch,
+        variant: Variant,
+        scalars: Scalars,
+        start: float,
+    ) -> None:
+        self.link, self.batch, self.variant, self.start = link, batch, variant, start
+        self._homes, self._sites, self._scalars = homes, sites, scalars
+        self._weights, self._gradients = batch.kind.plain(batch.params), batch.kind.plain(batch.grads)
+        self._counts: list[Tensor] = []
+        self._steps: list[float] = []
+        self._check()
+
+    def _check(self) -> None:
+        for number, (param, weights) in enumerate(zip(self.batch.params, self._weights, strict=True)):
+            check_layout(param if self.batch.kind.dtype.is_complex else weights)
+            gradient = self._gradients[number]
+            if isinstance(gradient, ParkedGradient) and gradient.stride() != weights.stride():
+                self._gradients[number] = gradient.parking.fetch(gradient.bay)
+        name = self.variant.update.rule.__name__
+        pairs = [
+            pair for pair in zip(self._weights, self._gradients, strict=True) if type(pair[1]) is not ParkedGradient
+        ]
+        self._resident = [gradient for _, gradient in pairs]
+        if pairs:
+            self._sites.gradients.prepare(
+                _writer(name, ("param", "grad")), [each for each, _ in pairs] + self._resident
+            )
+        if len(pairs) < len(self._weights):
+            self._sites.weights.prepare(_writer(name, ("param",)), self._weights)
+
+    @property
+    def elements(self) -> int:
+        return sum(map(Tensor.numel, self._weights))
+
+    def prepare(self, states: States, gate_names: tuple[str, ...]) -> None:
+        self._counts = [states[param]["step"] for param in self.batch.params] if self.variant.cells else []
+        self._steps = list(map(Tensor.item, self._counts)) or [0.0] * len(self._weights)
+
+    def gradient_squares(self, grad_factor: Tensor | None) -> Tensor:
+        """The same terms in the same order as `Passes` has."""
+        factors = [] if grad_factor is None else [grad_factor]
+        squares = torch.empty(0)
+        if self._resident:
+            launch = self._sites.norm.prepare(graphs.norm_graph(bool(factors)), self._resident)
+            squares = launch((), factors)["squares"].per_tensor
+        if len(self._resident) < len(self._gradients):
+            if factors:
+                raise RuntimeError(NO_GRAD_SCALER)
+            resident = iter(squares)
+            terms = [
+                each.parking.read(each.bay) if isinstance(each, ParkedGradient) else next(resident)
+                for each in self._gradients
+            ]
+            squares = torch.stack(terms)
+        return self.batch.kind.sum_over_shards(Reduced("sum", squares).overall())
+
+    def jobs(self, bucket_size: int, gated: bool) -> Iterator[Job]:
+        """With a gate, the last scalar of each is left for the caller to add: `grad_factor`."""
+        graph = graphs.step_graph(self.variant, ("step", *self._scalars, *("grad_factor",) * gated), ())
+        scalars = tuple(map(float, self._scalars.values()))
+        # Eager square roots differ between devices in the last bit, and the result must not depend on the lane.
+        same_bits = functools.cache(
+            lambda dtypes: all(compiles(graph, dtypes, device) for device in (torch.device("cpu"), self.link.device))
+        )
+        for bucket in buckets.cut(self._members(), bucket_size):
+            job = Job(bucket, graph, (bucket.step, *scalars), suits_gpu=False)
+            yield job._replace(suits_gpu=same_bits(job.dtypes()) and bucket.home.is_pinned)
+
+    def _members(self) -> Iterator[Member]:
+        rows = zip(self.batch.params, self._steps, self._weights, self._gradients, strict=True)
+        for param, step, weights, gradient in rows:
+            place = self._homes[param]
+            if isinstance(gradient, ParkedGradient):
+                gradient.parking.read(gradient.bay)
+                yield Member(place.home, place.start, step, flat(weights), gradient.bay.span)
+            else:
+                yield Member(place.home, place.start, step, flat(weights), flat(in_layout_of(weights, gradient)))
+
+    @torch.no_grad()
+    def count_step(self) -> None:
+        if self._counts:
+            torch._foreach_add_(self._counts, 1)
+        state = [tensor for param in self.batch.params for tensor in self._homes[param].tensors.values()]
+        mark_changed(self.batch.params + state)
+
+
+def in_layout_of(weights: Tensor, gradient: Tensor) -> Tensor:
+    if checks.has_address(gradient) and checks.in_one_layout([weights, gradient]):
+        return gradient
+    return torch.empty_like(weights, dtype=gradient.dtype).copy_(gradient.detach())

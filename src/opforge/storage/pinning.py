@@ -1,0 +1,70 @@
+"""Large blocks of host memory that a GPU copies to and from by itself.
+
+torch's pinned allocator rounds sizes up to powers of two, never frees, and on small pages takes eight times as long.
+"""
+
+from __future__ import annotations
+
+import functools
+import logging
+import mmap
+import os
+import weakref
+
+import torch
+from torch import Tensor
+
+from opforge.compiler import driver
+from opforge.storage import buffers
+
+_log = logging.getLogger("opforge")
+_not_inherited: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
+_kept_by_child: list[mmap.mmap] = []
+
+if hasattr(os, "register_at_fork"):
+    # A child may reuse those addresses, so it must never unmap them.
+    os.register_at_fork(after_in_child=lambda: _kept_by_child.extend(_not_inherited))
+
+
+class Block:
+    """Zeroed memory, which lasts as long as the block or any of its tensors."""
+
+    def __init__(self, size: int) -> None:
+        self.size, self.is_pinned = size, False
+        self._memory = buffers.pages(max(size, 1))
+        # All cores fault the pages in here; pinning would do it on one.
+        self.tensor(torch.uint8, size).zero_()
+
+    def tensor(self, dtype: torch.dtype, count: int, offset: int = 0) -> Tensor:
+        """With a storage of its own, so that saving it does not save the whole block. The offset is in bytes."""
+        with torch.inference_mode(False):
+            if not count:
+                return torch.empty(0, dtype=dtype, device="cpu")
+            return torch.frombuffer(self._memory, dtype=dtype, count=count, offset=offset)
+
+    def pin(self, gpu: int) -> None:
+        """If the driver refuses, copies are slower and still right."""
+        address = self.tensor(torch.uint8, 1).data_ptr()
+        try:
+            with (context := driver.Context(gpu)):
+                driver.pin(address, len(self._memory))
+        except (OSError, RuntimeError) as error:
+            _warn_unpinned(str(error))
+            return
+        self.is_pinned = True
+        weakref.finalize(self._memory, _unpin, context, address, os.getpid()).atexit = False
+        if hasattr(mmap, "MADV_DONTFORK"):
+            # Pinned pages cannot be copied on write, so each DataLoader worker would get a copy of them all.
+            self._memory.madvise(mmap.MADV_DONTFORK)
+            _not_inherited.add(self._memory)
+
+
+def _unpin(context: driver.Context, address: int, owner: int) -> None:
+    if os.getpid() == owner:
+        with context:
+            driver.unpin(address)
+
+
+@functools.cache
+def _warn_unpinned(reason: str) -> None:
+    _log.warning("opforge's offload will be slower, because its host memory is not pinned: %s", reason)

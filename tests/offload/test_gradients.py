@@ -1,0 +1,192 @@
+"""What `.grad` is and does under `offload_gradients`."""
+
+import copy
+import gc
+import io
+import math
+import warnings
+import weakref
+
+import pytest
+import torch
+from support import gpus
+from support.numerics import assert_same, snapshot
+
+from opforge import optim
+from opforge.optim.offload import parking
+from opforge.optim.offload.placeholder import ParkedGradient
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*copied back", "ignore:.*reference cycle")
+PARKED = {"offload": "cpu", "offload_gradients": True}
+
+
+class Trainee:
+    def __init__(self, gpu, **options):
+        torch.manual_seed(0)
+        self.model = torch.nn.Sequential(*(torch.nn.Linear(20, 20) for _ in range(5))).to(gpu.device)
+        self.inputs, self.weight = torch.randn(3, 20).to(gpu.device), self.model[0].weight
+        self.optimizer = optim.AdamW(self.model.parameters(), max_grad_norm=math.inf, **options)
+
+    def loss(self):
+        return self.model(self.inputs).square().sum()
+
+    def backward(self, **options):
+        self.loss().backward(**options)
+        return self
+
+
+def two(gpu):
+    return Trainee(gpu, **PARKED).backward(), Trainee(gpu, master_weights=True).backward()
+
+
+def assert_same_step(*trainees):
+    for trainee in trainees:
+        trainee.optimizer.step()
+    assert_same(*(snapshot(trainee.optimizer) for trainee in trainees))
+
+
+def test_gradients_are_let_go_of_during_backward(gpu):
+    trainee, seen, most = Trainee(gpu), [], []
+    for param in trainee.model.parameters():
+        param.register_post_accumulate_grad_hook(lambda param: seen.append(weakref.ref(param.grad)))
+        param.register_post_accumulate_grad_hook(lambda _: most.append(sum(each() is not None for each in seen)))
+    trainee.optimizer = optim.AdamW(trainee.model.parameters(), max_grad_norm=1.0, **PARKED)
+    trainee.backward()
+    assert all(type(param.grad) is ParkedGradient for param in trainee.model.parameters())
+    assert max(most) < len(seen) == 10
+    assert [each() for each in seen] == [None] * 10
+
+
+def test_it_reads_as_the_gradient(gpu):
+    parked, plain = two(gpu)
+    torch.save(parked.weight.grad, file := io.BytesIO())
+    saved = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    grad = parked.weight.grad
+    for value in (grad.clone(), grad.detach() + 0, grad.data * 1, copy.deepcopy(grad), saved):
+        assert type(value) is torch.Tensor
+        assert_same(value, plain.weight.grad)
+    assert "on the host" in repr(grad)
+
+
+def test_the_trainers_clipping_to_infinity_copies_nothing_back(gpu):
+    parked, plain = two(gpu)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        norms = [torch.nn.utils.clip_grad_norm_(each.model.parameters(), math.inf) for each in (parked, plain)]
+    torch.testing.assert_close(*norms)
+    assert_same_step(parked, plain)
+
+
+def test_outside_clipping_is_honoured_with_a_warning(gpu):
+    parked, plain = two(gpu)
+    with pytest.warns(UserWarning, match="max_grad_norm"):
+        torch.nn.utils.clip_grad_norm_(parked.model.parameters(), 0.25)
+    torch.nn.utils.clip_grad_norm_(plain.model.parameters(), 0.25)
+    torch.testing.assert_close(parked.weight.grad.clone(), plain.weight.grad)
+    parked.optimizer.step()
+    torch.testing.assert_close(parked.optimizer.grad_norm.item(), 0.25, rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda grad: grad.add_(torch.ones_like(grad), alpha=2),
+        lambda grad: grad.add_(grad),
+        lambda grad: torch.neg(grad.clone(), out=grad),
+        lambda grad: torch._foreach_div_([grad], 3),
+        lambda grad: torch._foreach_zero_([grad]),
+        lambda grad: grad.zero_().add_(1),
+    ],
+)
+def test_writes_reach_the_step(gpu, edit):
+    parked, plain = two(gpu)
+    for trainee in (parked, plain):
+        edit(trainee.weight.grad)
+    assert_same_step(parked, plain)
+
+
+def test_a_tensor_that_was_added_may_change_afterwards(gpu):
+    parked, plain = two(gpu)
+    for trainee in (parked, plain):
+        trainee.model[0].bias.grad += (noise := torch.ones(20, device=gpu.device))
+        noise.zero_()
+    assert_same_step(parked, plain)
+
+
+@pytest.mark.parametrize("view", [lambda grad: grad[0], lambda grad: grad.view(-1), lambda grad: grad.t_()])
+def test_views_are_refused_because_a_write_would_be_lost(gpu, view):
+    with pytest.raises(RuntimeError, match="offload_gradients has moved this gradient"):
+        view(two(gpu)[0].weight.grad)
+
+
+def test_an_old_gradient_does_not_show_the_new_one(gpu):
+    trainee = two(gpu)[0]
+    old = trainee.weight.grad
+    trainee.model.zero_grad()
+    trainee.backward()
+    with pytest.raises(RuntimeError, match="reused this gradient's memory"):
+        old.clone()
+
+
+def test_autograd_grad_and_create_graph(gpu):
+    parked, plain = two(gpu)
+    for trainee in (parked, plain):
+        torch.autograd.grad(trainee.loss(), [trainee.weight])
+        trainee.backward(create_graph=True)
+        assert trainee.weight.grad.requires_grad
+    assert_same_step(parked, plain)
+
+
+def test_a_compiled_model_accumulates(gpu):
+    parked, plain = two(gpu)
+    for trainee in (parked, plain):
+        trainee.model = torch.compile(trainee.model, backend="aot_eager")
+        trainee.backward()
+    assert_same_step(parked, plain)
+
+
+def test_moving_the_model_takes_the_gradients_along(gpu):
+    parked, plain = two(gpu)
+    parked.model.to(gpu.device)
+    assert type(parked.weight.grad) is ParkedGradient
+    parked.model.to("cpu", torch.float64)
+    assert_same(parked.weight.grad, plain.weight.grad.double())
+
+
+def test_another_optimizer_can_take_over(gpu):
+    parked, plain = two(gpu)
+    parked.optimizer = optim.AdamW(parked.model.parameters(), max_grad_norm=math.inf, offload="cpu")
+    gc.collect()
+    assert_same_step(parked, plain)
+    parked.model.zero_grad()
+    assert type(parked.backward().weight.grad) is torch.Tensor
+
+
+def test_a_gradient_lost_to_an_error_is_not_stepped(monkeypatch, small_buckets):
+    gpu = gpus.Simulated().install(monkeypatch)
+    parked, plain = two(gpu)
+    with monkeypatch.context() as patch:
+        patch.setattr(gpus.Queue, "submit", lambda queue, work: 1 / (work.__name__ != "work") and work())
+        with pytest.raises(ZeroDivisionError):
+            parked.backward()
+    with pytest.raises(RuntimeError, match="a gradient was lost"):
+        parked.optimizer.step()
+    parked.model.zero_grad()
+    assert_same_step(parked.backward(), plain)
+
+
+def test_few_buckets_are_in_flight(monkeypatch, small_buckets):
+    gpu, held = gpus.Simulated().install(monkeypatch), []
+    send = parking.Parking._send
+    monkeypatch.setattr(parking.Parking, "_send", lambda self: (send(self), held.append(len(self._flights))))
+    Trainee(gpu, **PARKED).backward()
+    assert held == [1, 2, 3, 3, 3]
+
+
+@pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="this torch has no GradScaler for the CPU")
+@pytest.mark.parametrize("unscales_first", [False, True])
+def test_grad_scaler_is_refused(gpu, unscales_first):
+    trainee, scaler = Trainee(gpu, **PARKED), torch.amp.GradScaler(gpu.device.type)
+    scaler.scale(trainee.loss()).backward()
+    with pytest.raises(RuntimeError, match="cannot be used with GradScaler"):
+        (scaler.unscale_ if unscales_first else scaler.step)(trainee.optimizer)
