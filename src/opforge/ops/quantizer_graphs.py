@@ -36,11 +36,13 @@ class Integers(NamedTuple):
     def read(self, data: Rows, params: Rows, row: Value) -> Value:
         return rules.from_integer(data[row], self.bits, Grid(*(params[row, n] for n in range(self.params.cells))))
 
-    def write(self, x: Value, data: Rows, params: Rows, row: Value, error: Rows | None, beta: Value | None) -> None:
+    def write(
+        self, x: Value, dtype: torch.dtype, data: Rows, params: Rows, row: Value, error: Rows | None, beta: Value | None
+    ) -> None:
         """With an error to feed back, send it along, and update it."""
         if error:
             x = rules.half(x + error[row])
-        code, grid = rules.to_integer(x, self.bits, self.symmetric)
+        code, grid = rules.to_integer(x, dtype, self.bits, self.symmetric)
         data[row], params[row, 0] = code, grid.step
         if grid.centre is not None:
             params[row, 1] = grid.centre
@@ -70,7 +72,7 @@ def quantize(dtype: torch.dtype, format: Integers, swizzled: bool, error_dtype: 
         beta: Value | None = None,
         **cluster: Value,
     ) -> None:
-        format.write(x[group], data, params, _swizzled(group, **cluster) if swizzled else group, error, beta)
+        format.write(x[group], dtype, data, params, _swizzled(group, **cluster) if swizzled else group, error, beta)
 
     cluster: _Inputs = dict.fromkeys(("per_slice", "slices", "nodes", "devices") if swizzled else (), "word")
     inputs = {"x": Layout(dtype), **cluster, **_feedback(error_dtype), "data": format.data, "params": format.params}
@@ -114,7 +116,8 @@ def add_and_quantize(format: Integers, parts: int, error_dtype: torch.dtype | No
         error: Rows | None = None,
         beta: Value | None = None,
     ) -> None:
-        format.write(format.summed(data, params, group, per_part, parts), new_data, new_params, group, error, beta)
+        total = format.summed(data, params, group, per_part, parts)
+        format.write(total, torch.float16, new_data, new_params, group, error, beta)
 
     inputs: _Inputs = {"data": format.data, "params": format.params, "per_part": "word", **_feedback(error_dtype)}
     return trace_groups("add_and_quantize", rule, **inputs, new_data=format.data, new_params=format.params)

@@ -26,7 +26,7 @@ class Grid(NamedTuple):
     centre: Value | None = None
 
 
-def to_integer(x: Value, bits: int, symmetric: bool) -> tuple[Value, Grid]:
+def to_integer(x: Value, dtype: torch.dtype, bits: int, symmetric: bool) -> tuple[Value, Grid]:
     """The nearest signed integer, as the low bits of a word. The group's top lies one step beyond the last of them."""
     limit, centre = 2 ** (bits - 1), None
     if symmetric:
@@ -36,7 +36,10 @@ def to_integer(x: Value, bits: int, symmetric: bool) -> tuple[Value, Grid]:
         top, bottom = group_max(x) * 0.5, group_max(-x) * -0.5
         radius, centre = top - bottom, top + bottom
     factor = where(radius == 0, 1.0, limit / maximum(radius, limit * _SMALLEST_NORMAL))
-    steps = x * factor if centre is None else greater((x - centre) * factor, -limit)
+    steps = (x if centre is None else x - centre) * factor
+    if centre is not None and dtype == torch.float32:
+        # Only then can a group be so narrow that the rounding of its centre is half a step.
+        steps = greater(steps, -limit)
     return bits_of(lesser(steps, limit - 1) + _WHOLE), Grid(1 / factor, centre)
 
 

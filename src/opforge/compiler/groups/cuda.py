@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
+import re
 from collections.abc import Callable
 from ctypes import byref, c_char_p, c_void_p
 
@@ -18,6 +19,10 @@ from opforge.compiler.groups.graph import GroupGraph
 from opforge.compiler.groups.job import job_packer
 
 _WIDEST_ACCESS = 16
+# When a store narrows a register that float arithmetic wrote, NVIDIA's assembler (seen in CUDA 13.0) converts the
+# number instead of keeping its low bits. An explicit truncation is compiled correctly.
+_NARROWING_STORE = re.compile(r"(st\.global\.[bu](?:8|16)\s+\[.*\]), (%r\d+);")
+_TRUNCATE_AND_STORE = r"{ .reg .b16 low; cvt.u16.u32 low, \2; \1, low; }"
 
 
 def assemble(graph: GroupGraph, schedule: Schedule, alignments: tuple[int, ...], major_capability: int) -> str:
@@ -26,7 +31,8 @@ def assemble(graph: GroupGraph, schedule: Schedule, alignments: tuple[int, ...],
     target = cuda.target(major_capability)
     machine = Machine(half=True, fused_multiply_add=True, bfloat16_and_nan_max=is_recent, widest_unit=32)
     source = cuda_codegen.generate(graph, schedule, alignments, machine)
-    return llvm.assembly(source, target._replace(cpu="sm_80", features="+ptx70") if is_recent else target)
+    ptx = llvm.assembly(source, target._replace(cpu="sm_80", features="+ptx70") if is_recent else target)
+    return _NARROWING_STORE.sub(_TRUNCATE_AND_STORE, ptx)
 
 
 @functools.cache
@@ -51,7 +57,7 @@ def prepare(graph: GroupGraph, groups: int, size: int, index: int) -> Callable[[
     if blocks >= 1 << 31 or (not schedule.team and groups * (size // schedule.width) ** 2 >= 1 << 63):
         raise ValueError(f"{graph.name}: {groups} groups of {size} elements are too large for one launch")
     context, pack, major = driver.Context(index), job_packer(graph), torch.cuda.get_device_capability(index)[0]
-    current_stream = torch._C._cuda_getCurrentRawStream
+    current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
     # Without `argtypes`, whose conversions cost more than a small kernel takes to run.
     launch = driver._library()["cuLaunchKernel"]
     usual: list[c_void_p] = []
@@ -66,10 +72,10 @@ def prepare(graph: GroupGraph, groups: int, size: int, index: int) -> Callable[[
             if not usual:
                 usual.append(kernel_for(addresses))
             kernel = usual[0]
-        job = byref(c_char_p(pack(groups, size, step, *addresses, *scalars)))
-        with context:
-            status = launch(kernel, blocks, 1, 1, threads, 1, 1, 0, c_void_p(current_stream(index)), job, None)
-        if status:
-            driver._check(status, "launch a kernel")
+        job, stream = byref(c_char_p(pack(groups, size, step, *addresses, *scalars))), c_void_p(current_stream(index))
+        # A thread that has not used the GPU yet has no context, and the driver then refuses the first try.
+        if current_device() != index or launch(kernel, blocks, 1, 1, threads, 1, 1, 0, stream, job, None):
+            with context:
+                driver._check(launch(kernel, blocks, 1, 1, threads, 1, 1, 0, stream, job, None), "launch a kernel")
 
     return run

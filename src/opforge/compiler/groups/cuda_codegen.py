@@ -22,9 +22,9 @@ _WARP = 32
 _ACCESS_BITS = 128
 # Measured on Hopper.
 _THREADS = 128
-_SPREAD_RUNS = 4
+_SPREAD_RUNS = 2
 _TEAM_RUNS = 4
-_SMALLEST_TEAM = 8
+_SMALLEST_TEAM = 4
 _LARGEST_TEAM = 512
 
 _Groups = Callable[[Register], Group]
@@ -55,7 +55,7 @@ class Schedule(NamedTuple):
 
 def choose_schedule(graph: GroupGraph, size: int) -> Schedule:
     widest = max(layout.element_bits for layout in graph.tensors.values())
-    width = math.gcd(size, min(_ACCESS_BITS >> (widest - 1).bit_length(), 8))
+    width = max(math.gcd(size, min(_ACCESS_BITS // _power_of_two(widest), 8)), graph.granule)
     if not graph.maxima:
         return Schedule(width, _SPREAD_RUNS)
     runs = size // width

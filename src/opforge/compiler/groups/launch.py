@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from opforge.compiler import backends, checks
+from opforge.compiler import backends, checks, watch
 from opforge.compiler.groups import cpu, cuda, eager, loose
 from opforge.compiler.groups.graph import GroupGraph
 from opforge.compiler.launch import mark_changed
 
-_MOST_PLANS = 1 << 12
+_MOST_KEYS, _MOST_PLANS_PER_KEY = 1 << 12, 8
+
 _Runner = Callable[[Sequence[Tensor], tuple[float, ...]], list[Tensor]]
-_plans: dict[Hashable, _Runner] = {}
+# By call, options and first shape: each plan, behind a test of whether the tensors are like those it was made for.
+_plans: dict[Hashable, list[tuple[Callable[..., bool], _Runner]]] = {}
 forget_plans = _plans.clear
 
 
@@ -50,20 +53,23 @@ class GroupCall:
         self, op: str, tensors: tuple[Tensor, ...], options: tuple[Hashable, ...], scalars: tuple[float, ...] = ()
     ) -> list[Tensor]:
         """Run, and return the new tensors."""
-        key: list[Hashable] = [self, op, options]
         try:
-            for tensor in tensors:
-                key += type(tensor), tensor.shape, tensor.dtype, tensor.device, tensor.is_contiguous(), tensor.is_neg()
-            plan = _plans[tuple(key)]
+            known = _plans[self, op, options, tensors[0].shape]
         except (KeyError, AttributeError, RuntimeError, TypeError):
-            plan = None
-        if plan is None:
-            work = self.describe(op, tensors, options)
-            plan = _loose_plan(op, work, tensors) if work.size % work.graph.granule else _Plan(op, work, tensors).run
-            if len(_plans) >= _MOST_PLANS:
-                forget_plans()
-            _plans[tuple(key)] = plan
-        return plan(tensors, scalars)
+            known = []
+        for fits, run in known:
+            if fits(*tensors):
+                return run(tensors, scalars)
+
+        work = self.describe(op, tensors, options)
+        run = _loose_plan(op, work, tensors) if work.size % work.graph.granule else _Plan(op, work, tensors).run
+        if len(_plans) >= _MOST_KEYS:
+            forget_plans()
+        if watch._works(watch._guard_watch):
+            internals: Any = torch._C
+            guards = internals._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+            _plans[self, op, options, tensors[0].shape] = [(guards.check, run), *known][:_MOST_PLANS_PER_KEY]
+        return run(tensors, scalars)
 
 
 def _check_tensors(op: str, tensors: Sequence[Tensor]) -> None:
@@ -95,14 +101,15 @@ class _Plan:
         graph, groups, size, device = work.graph, work.groups, work.size, tensors[0].device
         if groups >= 1 << 31:
             raise ValueError(f"{op}: there must be fewer than 2**31 groups, not {groups}")
-        self._op, self._work, self._names = op, work, list(graph.tensors)
+        self._op, self._work, self._scalars, self._names = op, work, work.scalars, list(graph.tensors)
         self._allocators = [_allocator(tuple(shape), dtype, device) for shape, dtype in work.outputs]
-        self._spans = [tensor.nbytes for tensor in tensors]
+        is_idle = not groups * size or device.type == "meta"
+        self._spans = [(index, 0 if is_idle else tensor.nbytes) for index, tensor in enumerate(tensors)]
         self._written = [index for index in range(len(tensors)) if self._names[index] in graph.written]
+        self._apart = [(*a, *b) for a, b in itertools.permutations(self._spans, 2) if a[0] in self._written]
         self._copied = [index for index, tensor in enumerate(tensors) if not tensor.is_contiguous() or tensor.is_neg()]
         self._kernel: Callable[[list[int], tuple[float, ...]], None] | None = None
-        if not groups * size or device.type == "meta":
-            self._spans = [0] * len(tensors)
+        if is_idle:
             self._kernel = lambda addresses, scalars: None
         elif reason := backends.reason_for_eager(device):
             backends.announce_eager(device, reason)
@@ -112,38 +119,32 @@ class _Plan:
             self._kernel = cuda.prepare(graph, groups, size, device.index)
 
     def run(self, given: Sequence[Tensor], scalars: tuple[float, ...]) -> list[Tensor]:
-        tensors = given
-        if self._copied:
-            tensors = [tensor.detach().resolve_neg().contiguous() for tensor in given]
-        addresses = []
-        for tensor, span in zip(tensors, self._spans):  # noqa: B905 (the keyword would slow each call)
+        """In plain loops, because for all but large tensors this takes longer than the kernel."""
+        tensors = [tensor.detach().resolve_neg().contiguous() for tensor in given] if self._copied else given
+        addresses, outputs = [], []
+        for index, span in self._spans:
+            tensor = tensors[index]
             if tensor.untyped_storage().nbytes() < span:
-                raise RuntimeError(f"{self._op}: the memory of a tensor has been freed or shrunk")
+                raise RuntimeError(f"{self._op}: the memory of {self._names[index]} has been freed or shrunk")
             addresses.append(tensor.data_ptr())
-        if self._written:
-            self._check_overlap(addresses)
-        outputs = []
+        for index, span, other, other_span in self._apart:
+            if -span < addresses[index] - addresses[other] < other_span:
+                raise ValueError(f"{self._op}: {self._names[index]} overlaps {self._names[other]} in memory")
         for allocate in self._allocators:
             outputs.append(output := allocate())
             addresses.append(output.data_ptr())
 
-        work = self._work
         if self._kernel:
-            self._kernel(addresses, work.scalars + scalars)
+            self._kernel(addresses, self._scalars + scalars)
         else:
-            eager.run(work.graph, work.groups, work.size, [*tensors, *outputs], work.scalars + scalars)
+            eager.run(
+                self._work.graph, self._work.groups, self._work.size, [*tensors, *outputs], self._scalars + scalars
+            )
         for index in self._written:
             if index in self._copied:
                 given[index].detach().copy_(tensors[index])
             mark_changed([given[index]])
         return outputs
-
-    def _check_overlap(self, addresses: list[int]) -> None:
-        for index in self._written:
-            start, span = addresses[index], self._spans[index]
-            for other, address in enumerate(addresses):
-                if -span < start - address < self._spans[other] and other != index:
-                    raise ValueError(f"{self._op}: {self._names[index]} overlaps {self._names[other]} in memory")
 
 
 def _allocator(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:
