@@ -6,7 +6,7 @@ import logging
 import sys
 from types import ModuleType
 
-from opforge.plugin import builders, dropout, engine, muon, resuming
+from opforge.plugin import builders, dropout, engine, gloo, muon, resuming
 
 _log = logging.getLogger("opforge")
 _BUILDER_MODULES = ("deepspeed.ops.op_builder.builder", "op_builder.builder")
@@ -31,6 +31,7 @@ def apply(module: ModuleType) -> None:
         case "deepspeed.runtime.engine":
             engine.guard(module)
             resuming.watch(module)
+            gloo.flatten_scales()
         case "deepspeed":
             _finish(module)
 
