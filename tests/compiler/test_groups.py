@@ -1,5 +1,6 @@
 """Group kernels apart from any op: packing, threads, streams, and code for processors that CI does not have."""
 
+import gc
 import re
 import shutil
 import subprocess
@@ -45,6 +46,13 @@ def test_threads_take_each_group_once(monkeypatch, threads):
     x = -torch.rand(1201, 1001)
     expected = x - x.amax(1, keepdim=True), x.amax(1, keepdim=True)
     assert_same((x, *centre("centre", (x,), ())), expected)
+
+
+def test_a_plan_keeps_its_code_alive():
+    centre("centre", (torch.ones(2, 3),), ())
+    group_cpu._compile.cache_clear()
+    gc.collect()
+    assert centre("centre", (torch.ones(2, 3),), ())[0].tolist() == [[1], [1]]
 
 
 @pytest.mark.parametrize("format", [Packed(1, high_first=True), Packed(3), Packed(12), Packed(16)], ids=str)
@@ -126,6 +134,15 @@ def _round_trips(x):
     packed, back = fp_quantizer.quantize(x, x.shape[1], False, 6, 2), torch.empty_like(x)
     fp_quantizer.dequantize(back, packed, x.shape[1], 2, 3)
     return [data, params, quantizer.dequantize(data, params, len(x), 4, quantizer.Asymmetric), packed, back]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*Dynamo|.*Graph break")
+def test_inside_torch_compile(device):
+    compiled = torch.compile(lambda x: _round_trips(x * 2), backend="aot_eager")
+    for size in (8, 8, 16, 24):
+        x = torch.randn(4, size).half().to(device)
+        assert_same(compiled(x), _round_trips(x * 2))
 
 
 @pytest.mark.gpu

@@ -43,6 +43,10 @@ def quantize(*arguments: Any) -> Tensor:
 
 
 def dequantize(out: Tensor, packed: Tensor, group_size: int, mantissa_bits: int, exponent_bits: int) -> None:
+    if getattr(packed, "dtype", None) is torch.float32 and packed.shape[1:] == (group_size + 1,):
+        # Without Triton, matmul_fp8 joins the bytes to float32 scales, which makes a float32 of each byte.
+        scales = packed[:, -1].clone(memory_format=torch.contiguous_format).view(torch.uint8)
+        packed = torch.cat([packed[:, :-1].byte(), scales.view(-1, _SCALE_BYTES)], 1)
     _dequantize("fp_quantizer.dequantize", (packed, out), (group_size, mantissa_bits, exponent_bits))
 
 

@@ -69,9 +69,10 @@ def _compile(graph: GroupGraph, tail: int, target: llvm.Target) -> llvm.Library:
 
 def prepare(graph: GroupGraph, groups: int, size: int) -> Callable[[list[int], tuple[float, ...]], None]:
     """The result runs the kernel, given the tensors' addresses and the scalars."""
-    address = _compile(graph, graph.granule if size % _LANES else _LANES, cpu.host()).addresses["work"]
-    pointer = ctypes.c_void_p
-    work, pack, count_threads = ctypes.CFUNCTYPE(None, pointer)(address), job_packer(graph), cores.thread_counter()
+    # `run` must hold the library itself: if two threads compile at once, the cache keeps only one result.
+    library = _compile(graph, graph.granule if size % _LANES else _LANES, cpu.host())
+    pointer, pack, count_threads = ctypes.c_void_p, job_packer(graph), cores.thread_counter()
+    work = ctypes.CFUNCTYPE(None, pointer)(library.addresses["work"])
     per_task = -(-_TASK_ELEMENTS // size)
     tasks, openmp = -(-groups // per_task), cpu._openmp()
     parallel = openmp and ctypes.CFUNCTYPE(None, pointer, pointer, ctypes.c_uint, ctypes.c_uint)(openmp[0] or 0)
@@ -80,7 +81,7 @@ def prepare(graph: GroupGraph, groups: int, size: int) -> Callable[[list[int], t
         shared = ctypes.create_string_buffer(_HEADER + pack(groups, size, per_task, *addresses, *scalars))
         threads = min(count_threads(), tasks)
         if parallel and threads > 1 and not cpu._forked:
-            parallel(address, shared, threads, 0)
+            parallel(library.addresses["work"], shared, threads, 0)
         else:
             _on_python_threads(functools.partial(work, shared), threads if tasks >= _PYTHON_THREADS_FROM_TASKS else 1)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from opforge.compiler.launch import mark_changed
 
 _MOST_KEYS, _MOST_PLANS_PER_KEY = 1 << 12, 8
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 _Runner = Callable[[Sequence[Tensor], tuple[float, ...]], list[Tensor]]
 # By call, options and first shape: each plan, behind a test of whether the tensors are like those it was made for.
 _plans: dict[Hashable, list[tuple[Callable[..., bool], _Runner]]] = {}
@@ -35,6 +36,21 @@ class Work(NamedTuple):
     """The graph's first scalars. The rest come with each call."""
 
 
+def _hidden_from_torch_compile(function: _Function) -> _Function:
+    """As torch.compiler.disable, which takes a second to import and a microsecond a call."""
+    set_frame_hook = torch._C._dynamo.eval_frame.set_eval_frame
+
+    @functools.wraps(function)
+    def hidden(*arguments: Any) -> Any:
+        hook = set_frame_hook(None)
+        try:
+            return function(*arguments)
+        finally:
+            set_frame_hook(hook)
+
+    return cast(_Function, hidden)
+
+
 class GroupCall:
     """Decorates a planner, which gets the tensors and then the options, checks them and describes the work.
 
@@ -44,11 +60,13 @@ class GroupCall:
     def __init__(self, planner: Callable[..., Work]) -> None:
         self._planner = planner
 
+    @_hidden_from_torch_compile
     def describe(self, op: str, tensors: tuple[Tensor, ...], options: tuple[Hashable, ...]) -> Work:
         """Check a call, and say what it would do. `op` is the name for errors, and the planner's first argument."""
         _check_tensors(op, tensors)
         return self._planner(op, *tensors, *options)
 
+    @_hidden_from_torch_compile
     def __call__(
         self, op: str, tensors: tuple[Tensor, ...], options: tuple[Hashable, ...], scalars: tuple[float, ...] = ()
     ) -> list[Tensor]:
