@@ -24,25 +24,24 @@ FLAGS = dict.fromkeys(("attn_dropout_checkpoint", "normalize_invertible", "gelu_
 BLOCKS = {
     "BERT large, 64 x 128": (64, 128, LARGE),
     "BERT large, 16 x 512": (16, 512, LARGE),
+    "BERT large, 256 x 128": (256, 128, LARGE),
+    "BERT large, 64 x 512": (64, 512, LARGE),
     "BERT large, 64 x 128, post-norm": (64, 128, LARGE | {"pre_layer_norm": False}),
     "BERT large, 64 x 128, memory flags": (64, 128, LARGE | FLAGS),
     "BERT large, 64 x 128, stochastic": (64, 128, LARGE | {"stochastic_mode": True}),
-    "BERT large, 16 x 512, stochastic": (16, 512, LARGE | {"stochastic_mode": True}),
+    "BERT large, 64 x 512, stochastic": (64, 512, LARGE | {"stochastic_mode": True}),
     "BERT base, 32 x 384": (32, 384, BASE),
     "BERT base, 8 x 128": (8, 128, BASE),
     "BERT large, 64 x 128, fp32": (64, 128, LARGE | {"fp16": False}),
-    "BERT large, 64 x 128, fp32 with TF32": (64, 128, LARGE | {"fp16": False}),
+    "BERT large, 64 x 128, fp32 with TF32": (64, 128, LARGE | {"fp16": False, "tf32": True}),
 }
-ALIGNMENTS = {
-    "MSA rows": (1, 128, 256, 8, 32),
-    "MSA columns, mask only": (1, 256, 128, 8, 32),
-    "extra MSA": (1, 1024, 256, 8, 8),
-    "triangle, 128": (1, 128, 128, 4, 32),
-    "triangle, 256": (1, 256, 256, 4, 32),
-    "triangle, 384": (1, 384, 384, 4, 32),
-    "triangle, 768": (1, 768, 768, 4, 32),
-    "wide heads": (1, 256, 256, 4, 64),
-}
+ALIGNMENTS = [
+    ("MSA rows", (1, 128, 256, 8, 32)),
+    ("MSA columns, mask only", (1, 256, 128, 8, 32)),
+    ("extra MSA", (1, 1024, 256, 8, 8)),
+    *(("triangle", (1, length, length, 4, 32)) for length in (128, 256, 384, 768)),
+    ("wide heads", (1, 256, 256, 4, 64)),
+]
 
 
 def on_both(wrapper, variable, builder, call):
@@ -76,23 +75,35 @@ def measure(steps, comparable=None, calls=4):
     row["peak MiB"] = {name: peak(step) for name, step in steps.items()}
     for ratio, figures in (("time ratio", row["ms"]), ("peak ratio", row["peak MiB"])):
         row[ratio] = round(figures["ours"] / figures["native"], 2)
-    return row
+    return row, steps
+
+
+def kernel_ms(step):
+    """The time for which the GPU is busy. The rest of a call is the host's."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+        for _ in range(2):
+            step()
+        torch.cuda.synchronize()
+    return round(sum(event.device_time_total for event in profiler.key_averages()) / 2000, 4)
 
 
 def block_steps(batch, length, options, dropout):
     """A forward and backward pass of one layer."""
     rates = {"attn_dropout_ratio": dropout, "hidden_dropout_ratio": dropout}
     options = {"fp16": True, "num_hidden_layers": 24, "initializer_range": 0.02} | rates | options
+    tf32 = options.pop("tf32", False)
     config = transformer.DeepSpeedTransformerConfig(batch, **options)
     dtype = torch.float16 if config.fp16 else torch.float32
     prefix = "stochastic_" if config.stochastic_mode else ""
     builder = op_builder.StochasticTransformerBuilder if prefix else op_builder.TransformerBuilder
 
+    layer_id = transformer.DeepSpeedTransformerLayer.layer_id
+
     def construct():
         # Each op must learn of the layer under the same id.
-        transformer.DeepSpeedTransformerLayer.layer_id = int(dropout > 0)
-        with contextlib.redirect_stdout(io.StringIO()), torch.device("cuda"):
-            return transformer.DeepSpeedTransformerLayer(config).to(dtype)
+        transformer.DeepSpeedTransformerLayer.layer_id = layer_id
+        with contextlib.redirect_stdout(io.StringIO()):
+            return transformer.DeepSpeedTransformerLayer(config).to("cuda", dtype)
 
     where = transformer, f"{prefix}transformer_cuda_module", builder
     _, layer = (step() for step in on_both(*where, construct).values())
@@ -101,6 +112,7 @@ def block_steps(batch, length, options, dropout):
     mask, leaves = (padding * -10000).to(x), [x.requires_grad_(), *layer.parameters()]
 
     def call():
+        torch.backends.cuda.matmul.allow_tf32 = tf32
         output = layer(x, mask)
         return output, *torch.autograd.grad(output, leaves, grad)
 
@@ -109,9 +121,7 @@ def block_steps(batch, length, options, dropout):
 
 def blocks():
     for name, case in BLOCKS.items():
-        torch.backends.cuda.matmul.allow_tf32 = "TF32" in name
         yield name, measure(block_steps(*case, dropout=0.1), block_steps(*case, dropout=0.0))
-    torch.backends.cuda.matmul.allow_tf32 = False
 
 
 def alignment_steps(shape, with_pair_bias, backward=True):
@@ -132,10 +142,10 @@ def alignment_steps(shape, with_pair_bias, backward=True):
 
 
 def alignments():
-    for name, shape in ALIGNMENTS.items():
-        yield name, {"shape": shape} | measure(alignment_steps(shape, "mask only" not in name), calls=2)
-    shape = ALIGNMENTS["triangle, 384"]
-    yield "triangle, 384, forward only", {"shape": shape} | measure(alignment_steps(shape, True, backward=False))
+    for name, shape in ALIGNMENTS:
+        yield f"{name} {shape}", measure(alignment_steps(shape, "mask only" not in name), calls=2)
+    shape = (1, 384, 384, 4, 32)
+    yield f"triangle, forward only {shape}", measure(alignment_steps(shape, True, backward=False))
 
 
 def token_steps(batch, length, channels):
@@ -174,17 +184,31 @@ def biases():
 
 SECTIONS = {"transformer": blocks, "evoformer": alignments, "random_ltd": tokens, "spatial": biases}
 
+
+def main(sections, folder):
+    path = Path(folder) / "layers.json"
+    results = (json.loads(path.read_text()) if path.exists() else {}) | {"machine": machine("cuda")}
+    one = torch.ones(1, device="cuda")
+    results["machine"]["ms per launch"] = race({"sum": lambda: one + one}, "cuda", seconds=0.1, calls=100)["sum"]
+    measured = []
+    for section in sections:
+        torch.manual_seed(0)
+        results[section] = {}
+        for name, (row, steps) in SECTIONS[section]():
+            results[section][name] = row
+            measured.append((row, steps))
+            print(f"{section}: {name}: {row}")
+            path.write_text(json.dumps(results, indent=1) + "\n")
+    # Last, because launches stay slower once the profiler has run.
+    for row, steps in measured:
+        row["kernel ms"] = {name: kernel_ms(step) for name, step in steps.items()}
+        row["kernel ratio"] = round(row["kernel ms"]["ours"] / row["kernel ms"]["native"], 2)
+        path.write_text(json.dumps(results, indent=1) + "\n")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", default=list(SECTIONS))
-    parser.add_argument("--results", type=Path, default=RESULTS)
+    parser.add_argument("--results", default=RESULTS)
     arguments = parser.parse_args()
-    path = arguments.results / "layers.json"
-    results = (json.loads(path.read_text()) if path.exists() else {}) | {"machine": machine("cuda")}
-    for section in arguments.sections:
-        torch.manual_seed(0)
-        results[section] = {}
-        for name, row in SECTIONS[section]():
-            results[section][name] = row
-            print(f"{section}: {name}: {row}")
-            path.write_text(json.dumps(results, indent=1) + "\n")
+    main(arguments.sections, arguments.results)

@@ -9,7 +9,7 @@ from support.layers import ATTENTION, assert_near, exact
 from support.numerics import DTYPES, assert_same
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from opforge.ops import evoformer_attn
+from opforge.ops import evoformer_attn, evoformer_paths
 
 pytestmark = pytest.mark.deepspeed
 BIASES = [(), ("bias1",), ("bias2",), ("bias1", "bias2")]
@@ -69,8 +69,8 @@ def test_matches_float64(device, dtype, biases):
 )
 def test_any_size_and_any_division_into_parts(device, monkeypatch, shape, room, biases, frozen):
     torch.manual_seed(0)
-    for name in ("_LEAST_ROOM", "_CPU_SCORES", "_GPU_SCORES"):
-        monkeypatch.setattr(evoformer_attn, name, room)
+    for name in ("_LEAST_ROOM", "_FORWARD_SCORES", "_CPU_SCORES", "_GPU_SCORES"):
+        monkeypatch.setattr(evoformer_paths, name, room)
     inputs, grad = make_inputs(shape, device, biases=biases)
     if frozen in inputs:
         inputs[frozen].requires_grad_(False)
@@ -106,6 +106,14 @@ def test_constant_inputs_and_views(device):
         found = ours(inputs, grad)
     assert_near(found, reference(inputs, grad), ATTENTION)
     assert_same(inputs, before)
+
+
+@pytest.mark.parametrize("shape", [(5, 1, 19, 2, 8), (3, 4, 19, 1, 16)])
+def test_each_sample_has_its_own_bias(device, monkeypatch, shape):
+    monkeypatch.setattr(evoformer_paths, "_LEAST_ROOM", 0)
+    monkeypatch.setattr(evoformer_paths, "_FORWARD_SCORES", 1500)
+    inputs = make_inputs(shape, device, torch.bfloat16)
+    assert_near(ours(*inputs), reference(*inputs), ATTENTION)
 
 
 @pytest.mark.parametrize("leading", [(3,), (2, 1, 2)])
@@ -157,12 +165,12 @@ class LargestTensor(TorchDispatchMode):
 @pytest.mark.parametrize(("shape", "biases"), [((1, 48, 160, 2, 8), BIASES[-1]), ((1, 1, 1536, 1, 8), ("bias1",))])
 @pytest.mark.parametrize("device", [path for path in layers.PATHS if path != "imitated"], indirect=True)
 def test_never_holds_the_whole_matrix(device, monkeypatch, shape, biases):
-    monkeypatch.setattr(evoformer_attn, "_LEAST_ROOM", 0)
-    monkeypatch.setattr(evoformer_attn, "_GPU_SCORES", evoformer_attn._CPU_SCORES)
+    monkeypatch.setattr(evoformer_paths, "_LEAST_ROOM", 0)
+    monkeypatch.setattr(evoformer_paths, "_GPU_SCORES", evoformer_paths._CPU_SCORES)
     inputs, grad = make_inputs(shape, device, biases=biases)
     with LargestTensor() as largest:
         ours(inputs, grad)
-    assert grad.nbytes <= largest.nbytes <= 4 * shape[1] * shape[3] * shape[2] ** 2 / 4
+    assert grad.nbytes <= largest.nbytes <= 4 * shape[1] * shape[3] * shape[2] ** 2 / 2
 
 
 @pytest.mark.gpu

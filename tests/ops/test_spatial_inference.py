@@ -6,11 +6,17 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from support import layers
 from support.numerics import DTYPES, assert_same
 
-from opforge.compiler import channels, cuda, llvm
+from opforge.compiler import channels, cuda, flat, llvm
 
 pytestmark = pytest.mark.deepspeed
+
+
+@pytest.fixture(params=layers.PATHS[:3])
+def device(request, monkeypatch):
+    return layers.choose_path(request.param, monkeypatch)
 
 
 def add(*operands):
@@ -34,8 +40,8 @@ def reference(*operands):
 def make_operands(device, dtype, outer, width, layouts=("last", "last")):
     def activation(layout):
         skip = int(layout == "offset")
-        flat = torch.randn(skip + torch.Size(outer).numel() * width, device=device).to(dtype)[skip:]
-        tensor = flat.view(*outer, width)
+        values = torch.randn(skip + torch.Size(outer).numel() * width, device=device).to(dtype)[skip:]
+        tensor = values.view(*outer, width)
         if layout == "first":
             tensor = tensor.transpose(1, -1).contiguous().transpose(1, -1)
         return tensor.permute(0, 3, 1, 2) if len(outer) == 3 else tensor
@@ -90,7 +96,7 @@ def test_the_kernel_serves_and_follows_the_stream():
 
 @pytest.mark.parametrize(("dtype", "count"), list(zip(DTYPES, (2, 3, 4), strict=True)), ids=str)
 def test_the_kernel_has_only_wide_accesses(dtype, count):
-    ptx = llvm.assembly(channels.generate(dtype, count), cuda.target(9))
+    ptx = llvm.assembly(flat.generate(channels._add, (dtype,), 1 + count, 2), cuda.target(9))
     accesses = re.findall(r"(?:ld|st)\.global\S*", ptx)
     assert len(accesses) == 2 * (count + 1)
     assert all(re.search(r"v4\.[bfu]32|v2\.[bu]64", access) for access in accesses)

@@ -67,7 +67,13 @@ def next_dropout_factors(layer, x):
     heads, rates = config.heads, (config.attn_dropout_ratio, *[config.hidden_dropout_ratio] * 2)
     if attention.can_fuse(x, hidden // heads):
         v = torch.eye(length, hidden // heads).to(x)[:, None].repeat(batch, 1, heads, 1)
-        kept = [attention.fused(v * 0, v, v, None, 1.0, rates[0]).output.transpose(1, 2)[..., :length] > 0]
+        run = attention.fastest if config.stochastic_mode else attention.fused
+        kept = [
+            run((v * 0, v, v), v.new_zeros(batch, heads, length, length), 1.0, rates[0]).output.transpose(1, 2)[
+                ..., :length
+            ]
+            > 0
+        ]
     else:
         kept = [torch.native_dropout(torch.ones(batch, heads, length, length, device=x.device), rates[0], True)[1]]
     kept += [torch.native_dropout(x.detach(), rate, True)[1] for rate in rates[1:]]
@@ -216,8 +222,9 @@ def test_masks_of_any_size_even_over_a_whole_sample(device, fp16, hide):
 
 
 @pytest.mark.parametrize("shape", [None, (3, 32), (3, 1, 32), (1, 1, 1, 32), (3, 1, 32, 32), (1, 2, 32, 32)])
-def test_other_shapes_of_mask(device, shape):
-    layer = make_layer(device)
+@pytest.mark.parametrize("options", [{}, {"fp16": True, "stochastic_mode": True}], ids=["fp32", "stochastic"])
+def test_other_shapes_of_mask(device, shape, options):
+    layer = make_layer(device, **options)
     x, _, grad = make_batch(layer)
     mask = torch.randn(shape).to(x) if shape else None
     full = x.new_zeros(()) if mask is None else mask if mask.dim() == 4 else mask.view(3, 1, 1, 32)
@@ -244,6 +251,13 @@ def test_the_gradient_given_is_left_alone(pre_norm):
     before = grad.clone()
     ours(layer, x, mask, grad)
     assert_same(grad, before)
+
+
+@both_norms
+def test_the_output_may_be_written_to(pre_norm):
+    layer = make_layer(pre_layer_norm=pre_norm)
+    output = layer(*make_batch(layer)[:2])
+    assert not output.zero_().any()
 
 
 def test_the_input_may_be_overwritten_where_deepspeed_does_not_keep_it():
@@ -274,12 +288,14 @@ def test_an_empty_batch_has_zero_gradients(device):
 @both_norms
 @pytest.mark.parametrize("fp16", [False, True], ids=["fp32", "fp16"])
 def test_long_sequences_match_float64_and_repeat_exactly(pre_norm, fp16):
-    layer = make_layer("cuda", 512, 2, 96, pre_layer_norm=pre_norm, fp16=fp16, **DROPOUT)
-    inputs = make_batch(layer, 5, 208)
-    torch.manual_seed(1)
-    factors = next_dropout_factors(layer, inputs[0])
-    torch.manual_seed(1)
-    assert_near(ours(layer, *inputs), reference(layer, *inputs, factors), BLOCK)
+    for hidden, length, stochastic in ((512, 208, False), (256, 112, True)):
+        options = {"pre_layer_norm": pre_norm, "fp16": fp16, "stochastic_mode": stochastic, **DROPOUT}
+        layer = make_layer("cuda", hidden, 2, 96, **options)
+        inputs = make_batch(layer, 5, length)
+        torch.manual_seed(1)
+        factors = next_dropout_factors(layer, inputs[0])
+        torch.manual_seed(1)
+        assert_near(ours(layer, *inputs), reference(layer, *inputs, factors), BLOCK)
 
     layer = make_layer("cuda", 256, 4, 96, pre_layer_norm=pre_norm, fp16=fp16)
     inputs = make_batch(layer, 4, 1000)

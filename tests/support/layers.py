@@ -1,10 +1,14 @@
-"""Float64 references for the layer ops, and a stand-in for PyTorch's CUDA attention kernel."""
+"""Float64 references for the layer ops, and stand-ins that take their paths for the GPU on the CPU."""
 
+import ctypes
+import functools
 import math
 
 import pytest
 import torch
 
+from opforge.compiler import cpu, flat, llvm
+from opforge.compiler.ir import Module, Register
 from opforge.ops import attention as kernels
 
 PATHS = ["plain", "imitated", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "cuda-plain"))]
@@ -78,16 +82,42 @@ def _kernel_factors(shape, dropout, seed):
     return (torch.rand(shape, generator=torch.Generator().manual_seed(int(seed))) >= dropout) / (1 - dropout)
 
 
+@functools.cache
+def _for_the_cpu(body, variant, pointers, numbers):
+    """A flat kernel's own body, in a loop."""
+    module, count = Module(), Register("i64", "%count")
+    tensors = [Register("ptr", f"%tensor{number}") for number in range(pointers)]
+    values = [Register("i64", f"%number{number}") for number in range(numbers)]
+    with module.function("void @run", count, *tensors, *values) as f, f.loop(0, count) as index:
+        body(f, index, tensors, values, *variant)
+    library = llvm.load(str(module), cpu.host(), ["run"])
+    return library, ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * (1 + pointers + numbers))(library.addresses["run"])
+
+
+def _launch_on_the_cpu(body, variant, count, tensors, numbers):
+    _, run = _for_the_cpu(body, variant, len(tensors), len(numbers))
+    run(count, *(tensor.data_ptr() for tensor in tensors), *numbers)
+
+
+def imitate_flat_kernels(monkeypatch):
+    if not cpu.tuning(cpu.host()).native_half:
+        pytest.skip("this processor cannot convert float16")
+    monkeypatch.setattr(flat, "runs_on", lambda tensor: tensor.dtype != torch.float64)
+    monkeypatch.setattr(flat, "launch", _launch_on_the_cpu)
+
+
 def imitate_fused_kernel(monkeypatch):
     """Take the GPU's path on the CPU, with the kernel's demands on layout and its float32 log-sum-exp."""
 
-    def forward(q, k, v, bias, with_lse, dropout, *, scale):
+    def forward(q, k, v, bias, *rest, scale):
+        dropout = rest[-3]
         _check_layout(q, k, v, bias)
+        q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
         scores, seed = _kernel_scores(q, k, bias, scale), torch.randint(2**31, ())
         assert bias is None or (bias.shape, bias.dtype) == (scores.shape, q.dtype)
         output = scores.softmax(-1) * _kernel_factors(scores.shape, dropout, seed) @ v.float()
         lse = torch.nn.functional.pad(scores.logsumexp(-1), (0, -q.shape[2] % 32), value=math.inf)
-        return output.to(q.dtype).transpose(1, 2).contiguous().transpose(1, 2), lse, seed, seed
+        return output.to(q.dtype).transpose(1, 2).contiguous(), lse, seed, seed
 
     def backward(grad, q, k, v, bias, output, *rest, scale, num_splits_key=None, shared_storage_dqdkdv=False):
         _check_layout(grad, q, k, v, bias, output)
@@ -112,6 +142,7 @@ def choose_path(name, monkeypatch):
     """Return the device for one of PATHS."""
     if name == "imitated":
         imitate_fused_kernel(monkeypatch)
+        imitate_flat_kernels(monkeypatch)
     if name == "cuda-plain":
         monkeypatch.setattr(kernels, "_fused_dtypes", lambda device: ())
     return torch.device("cuda", 0) if name.startswith("cuda") else torch.device("cpu")

@@ -31,7 +31,10 @@ def check_like(
     op: str, name: str, tensor: Tensor, like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None
 ) -> None:
     """The tensor has this shape, and the device and, unless another is given, the dtype of `like`."""
-    check_tensor(op, name, tensor, (dtype or like.dtype,))
-    check_device(op, name, tensor, like.device)
-    if tensor.shape != shape:
+    dtype = dtype or like.dtype
+    # One test for the usual case: a layer has 14 tensors to check in each direction.
+    if not (isinstance(tensor, Tensor) and tensor.dtype is dtype and tensor.layout is torch.strided):
+        check_tensor(op, name, tensor, (dtype,))
+    if tensor.device != like.device or tensor.shape != shape:
+        check_device(op, name, tensor, like.device)
         raise ValueError(f"{op}: {name} has shape {tuple(tensor.shape)}, but must have {tuple(shape)}")

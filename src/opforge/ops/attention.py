@@ -1,37 +1,40 @@
 """Attention with an additive bias, forward and backward, on tensors of [batch, length, heads, width].
 
-`fused` is PyTorch's memory-efficient CUDA kernel. The plain functions serve wherever that does not.
+`fused` is one of the CUDA kernels that PyTorch ships. The plain functions serve wherever those do not.
 """
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-ALIGNMENT = 8
-"""The fused kernel wants every stride to be a multiple of this."""
+from opforge.compiler import biases, flat
+
 MAX_BATCH = 65535
 """The fused kernel's batch is the third dimension of its grid."""
 
-_LARGE = 256.0
-_MASKED = -32768.0
-_forward = torch._scaled_dot_product_efficient_attention
-_backward = torch.ops.aten._efficient_attention_backward.default
+_aten = torch.ops.aten
+_forward, _backward = _aten._efficient_attention_forward.default, _aten._efficient_attention_backward.default
+# Both have gained arguments since torch 2.2.
+_NO_RAGGED_BATCH = (None,) * (4 if any(each.name == "max_seqlen_k" for each in _forward._schema.arguments) else 3)
 _SHARED_STORAGE = {"shared_storage_dqdkdv": True} if "shared_storage_dqdkdv" in str(_backward._schema) else {}
+_NOT_CAUSAL = 0
+_CUDNN = 3
 
 
 class Fused(NamedTuple):
-    """What the fused kernel returns. Its backward pass draws the dropout again from `seed` and `offset`."""
+    """What a fused kernel returns. Its backward pass draws the dropout again from `seed` and `offset`."""
 
     output: Tensor
     logsumexp: Tensor
     seed: Tensor
     offset: Tensor
+    of_cudnn: tuple[Any, ...] = ()
 
 
 @functools.cache
@@ -43,7 +46,7 @@ def _fused_dtypes(device: torch.device) -> tuple[torch.dtype, ...]:
 
 
 def can_fuse(like: Tensor, width: int) -> bool:
-    return like.dtype in _fused_dtypes(like.device) and width % ALIGNMENT == 0 and like.numel() > 0
+    return like.dtype in _fused_dtypes(like.device) and width % biases.GROUP == 0 and like.numel() > 0
 
 
 def widened(tensor: Tensor) -> Tensor:
@@ -56,16 +59,32 @@ def levelled(bias: Tensor) -> Tensor:
     Where a mask of -1e9 covers a whole row, the row's log-sum-exp would be off by up to 64, and the gradients by
     the exponential of that. Subtracting a large maximum is exact for the values near it, and the others weigh nothing.
     """
+    if bias.numel() and flat.runs_on(bias) and flat.is_dense(bias):
+        return biases.levelled(bias)
     length = bias.shape[-1]
     bias = bias.clamp(min=torch.finfo(bias.dtype).min).contiguous()
-    bias.sub_(functional.hardshrink(bias.amax(-1, keepdim=True), _LARGE)).clamp_(min=_MASKED)
-    return functional.pad(bias, (0, -length % ALIGNMENT))[..., :length] if length % ALIGNMENT else bias
+    bias.sub_(functional.hardshrink(bias.amax(-1, keepdim=True), biases.LARGE)).clamp_(min=biases.MASKED)
+    return functional.pad(bias, (0, -length % biases.GROUP))[..., :length] if length % biases.GROUP else bias
 
 
-def fused(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, dropout: float = 0.0) -> Fused:
-    """`bias` is [batch, heads, length, length], and may be expanded."""
-    output, *rest = _forward(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), bias, True, dropout, scale=scale)
-    return Fused(output.transpose(1, 2), *rest)
+def fused(qkv: Sequence[Tensor], bias: Tensor | None, scale: float, dropout: float = 0.0) -> Fused:
+    """The memory-efficient kernel. `bias` is [batch, heads, length, length], and may be expanded."""
+    return Fused(*_forward(*qkv, bias, *_NO_RAGGED_BATCH, dropout, _NOT_CAUSAL, True, scale=scale)[:4])
+
+
+def fastest(qkv: Sequence[Tensor], bias: Tensor | None, scale: float, dropout: float) -> Fused:
+    """cuDNN's kernel where torch itself would choose it. Its gradients differ from run to run."""
+    by_head = [tensor.transpose(1, 2) for tensor in qkv]
+    # torch leaves out the checks on the backward pass unless a gradient is wanted.
+    with torch.enable_grad():
+        q, k, v = (tensor.detach().requires_grad_() for tensor in by_head)
+        choice = torch._fused_sdp_choice(q, k, v, bias, dropout) if q.is_cuda else None
+    if choice != _CUDNN:
+        return fused(qkv, bias, scale, dropout)
+    output, logsumexp, *lengths, seed, offset, _ = _aten._scaled_dot_product_cudnn_attention.default(
+        *by_head, bias, True, dropout, scale=scale
+    )
+    return Fused(output.transpose(1, 2), logsumexp, seed, offset, tuple(lengths))
 
 
 def fused_backward(
@@ -80,29 +99,34 @@ def fused_backward(
     **options: int | None,
 ) -> tuple[Tensor, ...]:
     """The gradients of q, k, v and, if asked for, the bias."""
-    length, no_mask = grad.shape[1], 0
-    arguments = (result.logsumexp, dropout, result.seed, result.offset, no_mask, for_bias)
-    return tuple(
-        _backward(grad, *qkv, bias, result.output, None, None, length, length, *arguments, scale=scale, **options)
-    )
+    length = grad.shape[1]
+    arguments = (None, None, length, length, result.logsumexp, dropout, result.seed, result.offset, _NOT_CAUSAL)
+    return tuple(_backward(grad, *qkv, bias, result.output, *arguments, for_bias, scale=scale, **options))
 
 
 def fused_packed_backward(
     grad: Tensor, qkv: Tensor, bias: Tensor | None, result: Fused, scale: float, dropout: float, repeatable: bool
 ) -> Tensor:
     """The gradient of `qkv`, which is [batch, length, 3, heads, width]."""
+    if result.of_cudnn:
+        by_head = [tensor.transpose(1, 2) for tensor in (grad, *qkv.unbind(2), result.output)]
+        state = result.logsumexp, result.seed, result.offset, bias, *result.of_cudnn
+        found = _aten._scaled_dot_product_cudnn_attention_backward.default(
+            *by_head, *state, dropout, False, scale=scale
+        )
+        return torch.stack([tensor.transpose(1, 2) for tensor in found], 2)
     # Blocks that share out the keys add to the queries' gradient in the order in which they finish.
     options = _SHARED_STORAGE | {"num_splits_key": 1 if repeatable else None}
     *grads, _ = fused_backward(grad, qkv.unbind(2), bias, result, scale, dropout, for_bias=False, **options)
     return grads[0].as_strided(qkv.shape, qkv.stride()) if _SHARED_STORAGE else torch.stack(grads, 2)
 
 
-def scores(q: Tensor, k: Tensor, biases: Sequence[Tensor], scale: float) -> Tensor:
+def scores(q: Tensor, k: Tensor, terms: Sequence[Tensor], scale: float) -> Tensor:
     """[..., heads, queries, keys], in at least float32, as are the results below."""
     products = _by_head(q) @ _by_head(k).mT
     products.mul_(scale)
-    for bias in biases:
-        products.add_(bias)
+    for term in terms:
+        products.add_(term)
     return products
 
 

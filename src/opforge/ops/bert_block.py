@@ -64,6 +64,7 @@ class Saved(NamedTuple):
     """All that one forward pass leaves for its backward pass, with None for what is to be computed again."""
 
     settings: Settings
+    shape: torch.Size
     outer_input: Tensor | None
     """None for the block's own input, where DeepSpeed keeps that."""
     outer_norm: _Norm
@@ -81,10 +82,12 @@ class Saved(NamedTuple):
 def forward(x: Tensor, mask: Tensor | None, weights: Weights, settings: Settings) -> tuple[Tensor, Saved]:
     """`x` is [batch, length, hidden], and `mask` is added to the attention scores."""
     pre_norm, eps, dropout = settings.pre_norm, settings.eps, settings.hidden_dropout
+    # Tokens are rows from here on: with more dimensions, each product costs the host several views.
+    shape, x = x.shape, x.flatten(0, 1)
     qkv_input = x
     if pre_norm:
         qkv_input, outer_norm = _norm(x, weights.outer_norm, eps)
-    attended = _attend(functional.linear(qkv_input, *weights.qkv), mask, settings)
+    attended = _attend(functional.linear(qkv_input, *weights.qkv), shape, mask, settings)
     middle_input, attention_kept = _add_dropped(x, functional.linear(attended.output, *weights.attention_out), dropout)
 
     up_input, middle_norm = _norm(middle_input, weights.middle_norm, eps)
@@ -99,8 +102,10 @@ def forward(x: Tensor, mask: Tensor | None, weights: Weights, settings: Settings
     else:
         outer_input = output
         output, outer_norm = _norm(outer_input, weights.outer_norm, eps)
-    return output, Saved(
+    # Autograd forbids writing in place to a view that a function returns.
+    return _aten._unsafe_view.default(output, shape), Saved(
         settings,
+        shape,
         outer_input,
         outer_norm,
         qkv_input if pre_norm and not settings.recompute_norms else None,
@@ -119,33 +124,34 @@ def backward(grad: Tensor, x: Tensor, weights: Weights, saved: Saved) -> tuple[T
     """The gradients of the input and of the weights. `x` is read only where `saved` does not stand in for it."""
     settings = saved.settings
     pre_norm, eps, dropout = settings.pre_norm, settings.eps, settings.hidden_dropout
-    outer_input = x if saved.outer_input is None else saved.outer_input
+    grad = grad.flatten(0, 1)
+    outer_input = x.flatten(0, 1) if saved.outer_input is None else saved.outer_input
     if not pre_norm:
         grad, outer_norm = _norm_backward(grad, outer_input, weights.outer_norm, saved.outer_norm)
 
     branch = _dropout_backward(grad, saved.down_kept, dropout)
     down = _weight_gradients(branch, _gelu(saved.gelu_input) if saved.down_input is None else saved.down_input)
-    branch = branch @ weights.down.weight
+    branch = torch.mm(branch, weights.down.weight)
     _aten.gelu_backward.grad_input(branch, saved.gelu_input, approximate="tanh", grad_input=branch)
     up_input = _norm(saved.middle_input, weights.middle_norm, eps)[0] if saved.up_input is None else saved.up_input
     up = _weight_gradients(branch, up_input)
-    branch = branch @ weights.up.weight if pre_norm else _add_product(grad, branch, weights.up.weight)
+    branch = torch.mm(branch, weights.up.weight) if pre_norm else grad.addmm_(branch, weights.up.weight)
     branch, middle_norm = _norm_backward(branch, saved.middle_input, weights.middle_norm, saved.middle_norm)
     grad = branch.add_(grad) if pre_norm else branch
 
     branch = _dropout_backward(grad, saved.attention_kept, dropout)
     attention_out = _weight_gradients(branch, saved.attention.output)
-    branch = _attend_backward(branch @ weights.attention_out.weight, saved.attention, settings)
+    branch = _attend_backward(torch.mm(branch, weights.attention_out.weight), saved.attention, settings)
     if pre_norm:
         qkv_input = _norm(outer_input, weights.outer_norm, eps)[0] if saved.qkv_input is None else saved.qkv_input
         qkv = _weight_gradients(branch, qkv_input)
-        branch = branch @ weights.qkv.weight
+        branch = torch.mm(branch, weights.qkv.weight)
         branch, outer_norm = _norm_backward(branch, outer_input, weights.outer_norm, saved.outer_norm)
         grad = branch.add_(grad)
     else:
-        qkv = _weight_gradients(branch, x)
-        grad = _add_product(grad, branch, weights.qkv.weight)
-    return grad, Weights(qkv, attention_out, middle_norm, up, down, outer_norm)
+        qkv = _weight_gradients(branch, x.flatten(0, 1))
+        grad = grad.addmm_(branch, weights.qkv.weight)
+    return grad.view(saved.shape), Weights(qkv, attention_out, middle_norm, up, down, outer_norm)
 
 
 def _gelu(x: Tensor) -> Tensor:
@@ -185,30 +191,24 @@ def _dropout_backward(grad: Tensor, kept: Tensor | None, dropout: float) -> Tens
 
 
 def _weight_gradients(grad: Tensor, x: Tensor) -> Affine:
-    grad = grad.flatten(0, 1)
-    return Affine(grad.T @ x.flatten(0, 1), grad.sum(0))
+    return Affine(torch.mm(grad.t(), x), grad.sum(0))
 
 
-def _add_product(total: Tensor, grad: Tensor, weight: Tensor) -> Tensor:
-    """Add `grad @ weight` in place, inside the matrix product."""
-    return total.flatten(0, 1).addmm_(grad.flatten(0, 1), weight).view(total.shape)
-
-
-def _attend(qkv: Tensor, mask: Tensor | None, settings: Settings) -> _Attention:
-    batch, length, heads, dropout = *qkv.shape[:2], settings.heads, settings.attention_dropout
-    width = qkv.shape[2] // (3 * heads)
+def _attend(qkv: Tensor, shape: torch.Size, mask: Tensor | None, settings: Settings) -> _Attention:
+    (batch, length, hidden), heads, dropout = shape, settings.heads, settings.attention_dropout
+    width = hidden // heads
     qkv, scale = qkv.view(batch, length, 3, heads, width), width**-0.5
     q, k, v = qkv.unbind(2)
     # The kernel's forward pass counts its random numbers in 32 bits, and its backward pass in 64.
     fits = batch <= attention.MAX_BATCH and not (dropout and batch * heads * length * length > 2**32)
     if fits and attention.can_fuse(qkv, width):
         bias = None if mask is None else attention.levelled(mask).expand(batch, heads, length, length)
-        fused = attention.fused(q, k, v, bias, scale, dropout)
-        return _Attention(qkv, bias, fused.output.flatten(2), fused)
+        fused = (attention.fused if settings.repeatable else attention.fastest)((q, k, v), bias, scale, dropout)
+        return _Attention(qkv, bias, fused.output.reshape(-1, hidden), fused)
     bias = None if mask is None else attention.levelled(attention.widened(mask))
     softmax = _softmax(q, k, bias, scale)
     dropped, kept = torch.native_dropout(softmax, dropout, True) if dropout else (softmax, None)
-    output = attention.mix(dropped, v).flatten(2).to(qkv.dtype)
+    output = attention.mix(dropped, v).reshape(-1, hidden).to(qkv.dtype)
     return _Attention(qkv, bias, output, None, None if settings.recompute_softmax else softmax, kept)
 
 
@@ -218,12 +218,13 @@ def _softmax(q: Tensor, k: Tensor, bias: Tensor | None, scale: float) -> Tensor:
 
 def _attend_backward(grad: Tensor, saved: _Attention, settings: Settings) -> Tensor:
     qkv, dropout = saved.qkv, settings.attention_dropout
-    grad, scale = grad.unflatten(2, qkv.shape[3:]), qkv.shape[4] ** -0.5
+    batch, length, _, heads, width = qkv.shape
+    grad, scale = grad.view(batch, length, heads, width), width**-0.5
     if saved.fused:
         grad = attention.fused_packed_backward(grad, qkv, saved.bias, saved.fused, scale, dropout, settings.repeatable)
-        return grad.flatten(2)
+        return grad.view(-1, 3 * heads * width)
     q, k, v = qkv.unbind(2)
     softmax = _softmax(q, k, saved.bias, scale) if saved.softmax is None else saved.softmax
     dropped = _dropout_backward(softmax, saved.kept, dropout)
     *grads, _ = attention.plain_backward(grad, (q, k, v), softmax, scale, dropped)
-    return torch.stack(grads, 2).flatten(2).to(qkv.dtype)
+    return torch.stack(grads, 2).reshape(-1, 3 * heads * width).to(qkv.dtype)

@@ -1,4 +1,4 @@
-"""Make an op as closed to torch.compile as a compiled extension is."""
+"""Make an op as closed to torch.compile, autograd and autocast as a compiled extension is."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
+import torch
 from torch._compile import _disable_dynamo
 
 Arguments = ParamSpec("Arguments")
@@ -23,3 +24,15 @@ def untraced(function: Callable[Arguments, Result]) -> Callable[Arguments, Resul
         return (hidden if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
 
     return call
+
+
+def opaque(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    @functools.wraps(function)
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        # DeepSpeed calls from its own autograd functions, so both are usually off already.
+        if not (torch.is_grad_enabled() or torch._C._is_any_autocast_enabled()):
+            return function(*args, **kwargs)
+        with torch.no_grad(), torch._C._DisableAutocast():
+            return function(*args, **kwargs)
+
+    return untraced(call)

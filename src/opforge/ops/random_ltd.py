@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from opforge.ops.arguments import check_device, check_like, check_rank, check_tensor
-from opforge.ops.opaque import untraced
+from opforge.ops.opaque import opaque
 
 __all__ = ["mask_gather_bert", "mask_gather_gpt", "token_gather", "token_scatter_", "token_sort_"]
 
@@ -15,22 +15,22 @@ _INDEX_DTYPES = (torch.int32, torch.int64)
 _WIDE = torch.complex128
 
 
-@untraced
+@opaque
 def token_sort_(indices: Tensor, original_tokens: int) -> Tensor:
     """Sort the tokens of each layer and sample, in place."""
     _check_indices(indices, indices, original_tokens, "layers", "batch", "kept")
     return indices.copy_(indices.sort().values)
 
 
-@untraced
+@opaque
 def token_gather(activations: Tensor, indices: Tensor, batch_first: bool) -> Tensor:
     """The tokens that `indices`, which is [batch, kept] in either order of the activations, names."""
     axis, places = _places(activations, indices, batch_first)
-    (source,) = _in_wide_elements(activations.detach())
+    (source,) = _in_wide_elements(activations)
     return source.gather(axis, places.expand(-1, -1, source.shape[2])).view(activations.dtype)
 
 
-@untraced
+@opaque
 def token_scatter_(all_activations: Tensor, layer_activations: Tensor, indices: Tensor, batch_first: bool) -> Tensor:
     """Overwrite the tokens that `indices` names, and return `all_activations`."""
     axis, places = _places(all_activations, indices, batch_first)
@@ -39,28 +39,29 @@ def token_scatter_(all_activations: Tensor, layer_activations: Tensor, indices: 
     # The gradient of a sum is one value, expanded. DeepSpeed passes it here and goes on with what we return.
     if 0 in all_activations.stride():
         all_activations = all_activations.contiguous()
-    target, source = _in_wide_elements(all_activations.detach(), layer_activations.detach())
+    target, source = _in_wide_elements(all_activations, layer_activations)
     target.scatter_(axis, places.expand(source.shape), source)
     return all_activations
 
 
-@untraced
+@opaque
 def mask_gather_bert(mask: Tensor, indices: Tensor) -> Tensor:
     """The rows and columns of each layer's tokens, as [layers, batch, 1, kept, kept]."""
     batch, length = _check_mask(mask)
     _check_indices(indices, mask, length, "layers", "batch", "kept")
     _check_batch(indices.shape[1], batch)
     places = indices.long()[:, :, None]
-    rows = mask.detach().expand(len(places), *mask.shape).gather(3, places[..., None].expand(-1, -1, -1, -1, length))
+    rows = mask.expand(len(places), *mask.shape).gather(3, places[..., None].expand(-1, -1, -1, -1, length))
     return rows.gather(4, places[:, :, :, None].expand(*rows.shape[:-1], -1))
 
 
+@opaque
 def mask_gather_gpt(mask: Tensor, kept: int) -> Tensor:
     """A copy of a causal mask for `kept` tokens."""
     _, length = _check_mask(mask)
     if not 0 <= kept <= length:
         raise ValueError(f"{_OP}: cannot keep {kept} of {length} tokens")
-    return mask.detach()[:, :, :kept, :kept].clone(memory_format=torch.contiguous_format)
+    return mask[:, :, :kept, :kept].clone(memory_format=torch.contiguous_format)
 
 
 def _places(activations: Tensor, indices: Tensor, batch_first: bool) -> tuple[int, Tensor]:

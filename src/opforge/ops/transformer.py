@@ -11,7 +11,7 @@ from torch import Tensor
 
 from opforge.ops import bert_block
 from opforge.ops.arguments import check_device, check_like, check_rank, check_tensor
-from opforge.ops.opaque import untraced
+from opforge.ops.opaque import opaque
 
 __all__ = [
     "backward_fp16",
@@ -85,7 +85,7 @@ def _create(
     return 0
 
 
-@untraced
+@opaque
 def _forward(dtype: torch.dtype, layer_id: int, input: Tensor, input_mask: Tensor | None, *rest: Any) -> list[Any]:
     """`rest` is the 12 weights, training, pre_layer_norm and the three memory flags."""
     layer = _layer(layer_id)
@@ -97,12 +97,11 @@ def _forward(dtype: torch.dtype, layer_id: int, input: Tensor, input_mask: Tenso
         raise ValueError(f"{_OP}: attn_dropout_ratio and hidden_dropout_ratio must be in [0, 1) to train, got {rates}")
     recompute = attn_dropout_checkpoint, normalize_invertible and training, gelu_checkpoint
     settings = bert_block.Settings(layer.heads, *rates, layer.eps, pre_norm, *recompute, not layer.stochastic)
-    with torch.no_grad(), torch.autocast(input.device.type, enabled=False):
-        output, saved = bert_block.forward(input.contiguous(), mask, weights, settings)
+    output, saved = bert_block.forward(input.contiguous(), mask, weights, settings)
     return [output, None, saved, *[None] * (_SLOTS - 2)]
 
 
-@untraced
+@opaque
 def _backward(dtype: torch.dtype, layer_id: int, grad_output: Tensor, output: object, *rest: Any) -> list[Tensor]:
     """`rest` is the 16 values from the forward pass, the input, the mask and the 12 weights."""
     layer = _layer(layer_id)
@@ -110,10 +109,9 @@ def _backward(dtype: torch.dtype, layer_id: int, grad_output: Tensor, output: ob
     if not isinstance(saved, bert_block.Saved):
         raise TypeError(f"{_OP}: the backward pass needs what opforge's forward pass returned, in the same order")
     _check_states("grad_output", grad_output, dtype, layer)
-    check_like(_OP, "grad_output", grad_output, saved.middle_input, saved.middle_input.shape)
+    check_like(_OP, "grad_output", grad_output, saved.middle_input, saved.shape)
     weights = _weights(tensors, grad_output, layer)
-    with torch.no_grad(), torch.autocast(grad_output.device.type, enabled=False):
-        grad_input, grads = bert_block.backward(grad_output.contiguous(), input, weights, saved)
+    grad_input, grads = bert_block.backward(grad_output.contiguous(), input, weights, saved)
     return [grad_input, *(grad for pair in grads for grad in pair)]
 
 
