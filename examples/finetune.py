@@ -4,14 +4,14 @@ This is an ordinary DeepSpeed script: it never imports opforge.
 """
 
 import argparse
-import codecs
 import logging
 import os
 import shutil
 import socket
 import tempfile
 from pathlib import Path
-from pydoc_data.topics import topics
+
+import texts
 
 LENGTH = 64
 BATCH = 4
@@ -19,25 +19,14 @@ BATCH = 4
 
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("file", nargs="?", type=Path, help="text to train on (default: Python's language reference)")
+    texts.add_argument(parser)
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on the Hugging Face Hub, or a folder")
     parser.add_argument("--steps", type=int, default=30)
     arguments = parser.parse_args()
     if arguments.steps < 1:
         parser.error("--steps must be at least 1")
-    try:
-        arguments.text = read_text(arguments.file) if arguments.file else "\n".join(topics.values())
-    except OSError as error:
-        parser.error(f"cannot read {str(arguments.file)!r}: {error.strerror}")
-    except UnicodeError as error:
-        parser.error(f"{str(arguments.file)!r} is not UTF-8 or UTF-16 text: {error}")
+    arguments.text = texts.read(parser, arguments.file)
     return parser, arguments
-
-
-def read_text(path):
-    with path.open("rb") as file:
-        is_utf16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    return path.read_text("utf-16" if is_utf16 else "utf-8-sig")
 
 
 def become_the_only_rank():
@@ -62,10 +51,7 @@ def main():
     transformers.logging.set_verbosity_error()
     print("Compilers on PATH:", ", ".join(filter(shutil.which, ("gcc", "c++", "clang", "nvcc", "ninja"))) or "none")
 
-    tokens = transformers.AutoTokenizer.from_pretrained(arguments.model)(arguments.text)["input_ids"]
-    if len(tokens) < LENGTH * BATCH:
-        parser.error(f"the text has {len(tokens)} tokens, and one batch needs {LENGTH * BATCH}")
-    rows = torch.tensor(tokens[: len(tokens) // LENGTH * LENGTH]).view(-1, LENGTH)
+    rows = texts.rows(parser, arguments.text, arguments.model, LENGTH, BATCH)
     model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model)
     sample = rows[:: max(1, len(rows) // 16)][:16]
 

@@ -6,33 +6,36 @@ import json
 import pytest
 from support.processes import SCRIPTS, launch, run
 
-pytestmark = pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 _ALLOCATOR_UNIT = 512
 
 
-def results(job, ranks, folder, accelerator):
-    if ranks > 1:
-        launch("torchrun", ranks, "train_offloaded.py", job, folder, accelerator=accelerator)
-    else:
-        run(SCRIPTS / "train_offloaded.py", job, folder, accelerator=accelerator, HF_HUB_OFFLINE=1)
-    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(ranks)]
-
-
 @pytest.mark.skipif(not all(map(importlib.util.find_spec, ("transformers", "lightning"))), reason="needs both")
+@pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_the_trainer_and_lightning(accelerator, tmp_path):
-    for name, result in results("frontends", 1, tmp_path, accelerator)[0].items():
-        assert list(result["distances"].values()) == [0] * 5, (name, result)
-        assert len(result["loads"]) == 2
-        for load in result["loads"]:
-            assert load["on host"]
+    run(SCRIPTS / "train_offloaded.py", "frontends", tmp_path, accelerator=accelerator, HF_HUB_OFFLINE=1)
+    results = json.loads((tmp_path / "0.json").read_text())
+    for name in ("trainer", "lightning"):
+        assert list(results[name]["distances"].values()) == [0] * 5, (name, results)
+        assert [load["on host"] for load in results[name]["loads"]] == [True, True]
+        for load in results[name]["loads"]:
             # Lightning copies one tensor after the other to the GPU, and each comes straight back.
             assert load["peak"] <= (load["largest"] + _ALLOCATOR_UNIT if name == "lightning" else 0)
 
 
-def test_ddp_and_fsdp2(accelerator, tmp_path):
+@pytest.mark.parametrize(
+    ("accelerator", "ranks"), [("cpu", 2), *(pytest.param("cuda", ranks, marks=pytest.mark.gpu) for ranks in (1, 2))]
+)
+def test_ddp_and_fsdp2(accelerator, ranks, tmp_path):
     if not hasattr(pytest.importorskip("torch.distributed.fsdp"), "fully_shard"):
         pytest.skip("this torch has no FSDP2")
-    for rank in results("ranks", 2, tmp_path, accelerator):
-        assert rank["ddp"]["distances"] == rank["fsdp"]["distances"] == [0] * 3
-        assert "offload_gradients is for one process" in rank["ddp"]["refusal"]
-        assert "does not support FSDP2" in rank["fsdp"]["refusal"]
+    launch(
+        "torchrun" if ranks > 1 else "python", ranks, "train_offloaded.py", "ranks", tmp_path, accelerator=accelerator
+    )
+    for rank in range(ranks):
+        results = json.loads((tmp_path / f"{rank}.json").read_text())
+        assert results["ddp"]["distances"] == results["fsdp"]["distances"] == [0] * 3
+        assert "does not support FSDP2" in results["fsdp"]["gradients"]
+        if ranks > 1:
+            assert "offload_gradients is for one process" in results["ddp"]["gradients"]
+        else:
+            assert results["ddp"]["gradients"] == 0

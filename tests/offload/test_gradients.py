@@ -23,7 +23,7 @@ PARKED = {"offload": "cpu", "offload_gradients": True}
 class Trainee:
     def __init__(self, gpu, **options):
         torch.manual_seed(0)
-        self.model = torch.nn.Sequential(*(torch.nn.Linear(20, 20) for _ in range(5))).to(gpu.device)
+        self.model = torch.nn.Sequential(*(torch.nn.Linear(20, 20) for _ in range(8))).to(gpu.device)
         self.inputs, self.weight = torch.randn(3, 20).to(gpu.device), self.model[0].weight
         self.optimizer = optim.AdamW(self.model.parameters(), max_grad_norm=math.inf, **options)
 
@@ -53,8 +53,8 @@ def test_gradients_are_let_go_of_during_backward(gpu):
     trainee.optimizer = optim.AdamW(trainee.model.parameters(), max_grad_norm=1.0, **PARKED)
     trainee.backward()
     assert all(type(param.grad) is ParkedGradient for param in trainee.model.parameters())
-    assert max(most) < len(seen) == 10
-    assert [each() for each in seen] == [None] * 10
+    assert max(most) <= 12 < len(seen)
+    assert [each() for each in seen] == [None] * 16
 
 
 def test_it_reads_as_the_gradient(gpu):
@@ -149,7 +149,9 @@ def test_moving_the_model_takes_the_gradients_along(gpu):
     parked, plain = two(gpu)
     parked.model.to(gpu.device)
     assert type(parked.weight.grad) is ParkedGradient
-    parked.model.to("cpu", torch.float64)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        parked.model.to("cpu", torch.float64)
     assert_same(parked.weight.grad, plain.weight.grad.double())
 
 
@@ -180,7 +182,7 @@ def test_few_buckets_are_in_flight(monkeypatch, small_buckets):
     send = parking.Parking._send
     monkeypatch.setattr(parking.Parking, "_send", lambda self: (send(self), held.append(len(self._flights))))
     Trainee(gpu, **PARKED).backward()
-    assert held == [1, 2, 3, 3, 3]
+    assert held == [1, 2, 2, 2]
 
 
 @pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="this torch has no GradScaler for the CPU")

@@ -1,6 +1,7 @@
 """Offload under the Trainer, Lightning, DDP and FSDP2: how far each run ends from the same run without it."""
 
 import json
+import os
 import sys
 import warnings
 from pathlib import Path
@@ -139,7 +140,7 @@ def ranks():
     if GPU.device.type == "cuda":
         torch.cuda.set_device(GPU.device)
     # NCCL does not let two ranks share a GPU.
-    dist.init_process_group("gloo")
+    dist.init_process_group("nccl" if GPU.device.type == "cuda" and os.environ["WORLD_SIZE"] == "1" else "gloo")
     mesh = init_device_mesh(GPU.device.type, (dist.get_world_size(),))
     wrappers = {"ddp": torch.nn.parallel.DistributedDataParallel, "fsdp": lambda model: fully_shard(model, mesh=mesh)}
 
@@ -168,9 +169,9 @@ def ranks():
         distances.append(training.distance(train(engine, PLAIN, STEPS // 2), expected))
         results[engine] = {"distances": distances}
         try:
-            train(engine, MODES["gradients"])
+            results[engine]["gradients"] = training.distance(train(engine, MODES["gradients"]), expected)
         except ValueError as error:
-            results[engine]["refusal"] = str(error)
+            results[engine]["gradients"] = str(error)
     dist.barrier()
     results["rank"] = dist.get_rank()
     dist.destroy_process_group()

@@ -40,6 +40,7 @@ class Queue:
     def wait(self, event):
         self.submit(event.synchronize)
 
+    @torch.no_grad()
     def advance(self):
         self.pending.popleft()()
 

@@ -104,7 +104,7 @@ class Offload:
             needed += HOST_SLOTS * 2 * widest * buckets.size_for(sum(share.elements for share in shares))
         room.require(needed, homes.PURPOSE)
         for share in shares:
-            homeless = self._homes.homeless(share.batch.params, share.variant)
+            homeless = self._homes.homeless(share.batch, share.variant.tensors)
             self._homes.house(share.link, homeless, share.variant, share.start, states)
 
     @contextlib.contextmanager
@@ -116,7 +116,8 @@ class Offload:
         for share in shares:
             if share.link not in self._pipelines:
                 self._pipelines[share.link] = Pipeline(share.link)
-            jobs[self._pipelines[share.link]] += share.jobs(size, gate is not None)
+            with torch.no_grad():
+                jobs[self._pipelines[share.link]] += share.jobs(size, gate is not None)
         memory = {pipeline: _reserve(pipeline, own) for pipeline, own in jobs.items()}
 
         # All of the above can overlap with backward, which the GPU may still be busy with. This waits for it.

@@ -44,12 +44,18 @@ class Bucket:
     home: Home
     start: int
     step: float
-    gradient_dtype: torch.dtype
+    dtypes: tuple[torch.dtype, ...]
+    """Of the weights, the gradients and each column of the state."""
     parked: Span | None
     size: int = 0
     weights: list[Tensor] = field(default_factory=list)
     gradients: list[Tensor] = field(default_factory=list)
     """Empty if they are parked."""
+
+    @property
+    def travelling_dtypes(self) -> tuple[torch.dtype, ...]:
+        """Of the tensors that the cores have to fetch."""
+        return self.dtypes[: 1 if self.parked else 2]
 
     def state(self) -> list[Tensor]:
         return [column[self.start : self.start + self.size] for column in self.home.columns.values()]
@@ -61,41 +67,42 @@ class Bucket:
         """Split a buffer of the bucket's size as the weights are split."""
         return list(buffer.split_with_sizes([piece.numel() for piece in self.weights]))
 
-    def goes_on_with(self, other: Bucket) -> bool:
-        if other.home is not self.home or other.start != self.start + self.size:
-            return False
-        if self.parked and other.parked:
-            adjoins = other.parked.column is self.parked.column and other.parked.start == self.parked.start + self.size
-        else:
-            adjoins = self.parked is other.parked
-        return adjoins and (other.step, other.gradient_dtype) == (self.step, self.gradient_dtype)
-
 
 def cut(members: Iterable[Member], size: int) -> Iterator[Bucket]:
     """Small tensors share a bucket, and large ones are split."""
     bucket: Bucket | None = None
+    following: object = None
     for member in members:
-        done, count = 0, member.weights.numel()
+        home, start, step, weights, gradient = member
+        count, done = weights.numel(), 0
+        # What must be equal in a bucket, and where the member starts and ends.
+        alike = (
+            id(home),
+            step,
+            gradient.dtype if isinstance(gradient, Tensor) else (id(gradient[0]), gradient[1] - start),
+        )
+        adjoins, following = following == (alike, start), (alike, start + count)
+        if bucket and not adjoins:
+            yield bucket
+            bucket = None
         while done < count:
-            following = _empty_bucket(member, done)
-            if bucket is None or bucket.size == size or not bucket.goes_on_with(following):
-                if bucket:
-                    yield bucket
-                bucket = following
+            bucket = bucket or _empty_bucket(member, done)
             end = min(count, done + size - bucket.size)
             whole = end - done == count
-            bucket.weights.append(member.weights if whole else member.weights[done:end])
-            if isinstance(member.gradient, Tensor):
-                bucket.gradients.append(member.gradient if whole else member.gradient[done:end])
+            bucket.weights.append(weights if whole else weights[done:end])
+            if isinstance(gradient, Tensor):
+                bucket.gradients.append(gradient if whole else gradient[done:end])
             bucket.size += end - done
             done = end
+            if bucket.size == size:
+                yield bucket
+                bucket = None
     if bucket:
         yield bucket
 
 
 def _empty_bucket(member: Member, skipped: int) -> Bucket:
-    gradient = member.gradient
-    if isinstance(gradient, Tensor):
-        return Bucket(member.home, member.start + skipped, member.step, gradient.dtype, None)
-    parked = Span(gradient.column, gradient.start + skipped)
-    return Bucket(member.home, member.start + skipped, member.step, gradient.column.dtype, parked)
+    home, start, step, weights, gradient = member
+    parked = None if isinstance(gradient, Tensor) else Span(gradient.column, gradient.start + skipped)
+    sources = weights, gradient if isinstance(gradient, Tensor) else gradient.column, *home.columns.values()
+    return Bucket(home, start + skipped, step, tuple(tensor.dtype for tensor in sources), parked)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import operator
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from opforge.optim.batches import is_dtensor, local
+from opforge.optim.batches import Batch, is_dtensor, local
 from opforge.optim.graphs import MASTER, Variant
 from opforge.optim.offload.link import Link, flat
 from opforge.optim.state import State, starts_counting_again
@@ -51,20 +52,21 @@ class Place(NamedTuple):
     home: Home
     start: int
     tensors: dict[str, Tensor]
-    addresses: tuple[int, ...]
+    addresses: list[int]
     layout: tuple[object, ...]
 
     def holds(self, state: Mapping[str, Any]) -> bool:
         # Frameworks replace state tensors, and repoint them through `.data`.
-        return all(
-            state.get(name) is tensor and local(tensor).data_ptr() == address
-            for (name, tensor), address in zip(self.tensors.items(), self.addresses, strict=True)
-        )
+        is_shown = all(map(operator.is_, map(state.get, self.tensors), self.tensors.values()))
+        return is_shown and _addresses(self.tensors) == self.addresses
 
 
-def _layout(param: Tensor) -> tuple[object, ...]:
-    own = local(param)
-    return own.dtype, own.shape, own.stride()
+def _addresses(tensors: Mapping[str, Tensor]) -> list[int]:
+    return [(each if type(each) is Tensor else local(each)).data_ptr() for each in tensors.values()]
+
+
+def _layout(weights: Tensor) -> tuple[object, ...]:
+    return weights.dtype, weights.shape, weights.stride()
 
 
 class Homes:
@@ -78,12 +80,13 @@ class Homes:
         """Let go of the memory of state that has been replaced. It is never reused: a state_dict may still show it."""
         self._places = {param: place for param, place in self._places.items() if place.holds(states.get(param, {}))}
 
-    def homeless(self, params: Sequence[Tensor], variant: Variant) -> list[Tensor]:
-        def is_housed(param: Tensor) -> bool:
-            place = self._places.get(param)
-            return place is not None and tuple(place.tensors) == variant.tensors and place.layout == _layout(param)
-
-        return [param for param in params if not is_housed(param)]
+    def homeless(self, batch: Batch, names: tuple[str, ...]) -> list[Tensor]:
+        rows = zip(batch.params, map(self._places.get, batch.params), batch.kind.plain(batch.params), strict=True)
+        return [
+            param
+            for param, place, own in rows
+            if not place or tuple(place.tensors) != names or place.layout != _layout(own)
+        ]
 
     @torch.no_grad()
     def house(
@@ -119,7 +122,7 @@ def _build(link: Link, params: list[Tensor], variant: Variant) -> Iterator[Place
     for param, start in zip(params, starts, strict=True):
         count, skipped = local(param).numel(), start * dtype.itemsize
         tensors = {name: _shaped(block.tensor(dtype, count, at + skipped), param) for name, at in offsets.items()}
-        yield Place(home, start, tensors, tuple(local(each).data_ptr() for each in tensors.values()), _layout(param))
+        yield Place(home, start, tensors, _addresses(tensors), _layout(local(param)))
 
 
 @torch.inference_mode(False)

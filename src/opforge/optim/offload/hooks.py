@@ -32,7 +32,6 @@ class Hooks:
             if param.requires_grad and param.is_leaf and param not in self._handles:
                 self._handles[param] = param.register_post_accumulate_grad_hook(_weakly(self))
 
-    @torch.no_grad()
     def take(self, param: Tensor) -> None:
         gradient = param.grad
         # A parked one has already taken in the new gradient. One with a graph is wanted for another backward pass.

@@ -28,7 +28,7 @@ class Queue:
 
     def submit(self, work: Callable[[], object]) -> None:
         """`work` only starts copies and kernels. It must not depend on when it is called."""
-        with torch.cuda.stream(self._stream):
+        with torch.cuda.stream(self._stream), torch.no_grad():
             work()
 
     def mark(self) -> Event:
@@ -43,6 +43,7 @@ class Queue:
 class Link:
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self._queues: dict[int, Queue] = {}
 
     def new_queue(self) -> Queue:
         # Our kernels are short, and a copy is waiting behind each.
@@ -50,7 +51,10 @@ class Link:
 
     def current(self) -> Queue:
         """The queue on which the caller's own work runs. It is the same object for the same stream."""
-        return _queue_of(torch.cuda.current_stream(self.device))
+        handle = torch._C._cuda_getCurrentRawStream(self.device.index)
+        if handle not in self._queues:
+            self._queues[handle] = Queue(torch.cuda.current_stream(self.device))
+        return self._queues[handle]
 
     def allocate(self, size: int) -> Block:
         block = Block(size)
@@ -59,13 +63,6 @@ class Link:
 
     def is_capturing(self) -> bool:
         return torch.cuda.is_current_stream_capturing()
-
-
-_queues: dict[torch.cuda.Stream, Queue] = {}
-
-
-def _queue_of(stream: torch.cuda.Stream) -> Queue:
-    return _queues.get(stream) or _queues.setdefault(stream, Queue(stream))
 
 
 def link_to(device: torch.device) -> Link | None:
@@ -84,5 +81,5 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
 
 
 def flat(tensor: Tensor) -> Tensor:
-    """The elements of a dense tensor, in the order of memory."""
-    return tensor.detach().as_strided((tensor.numel(),), (1,))
+    """The elements of a dense tensor, in the order of memory. For use under `no_grad`."""
+    return tensor if tensor.dim() == 1 else tensor.as_strided((tensor.numel(),), (1,))

@@ -18,7 +18,9 @@ from opforge.optim.offload import buckets
 from opforge.optim.offload.buckets import Span
 from opforge.optim.offload.link import Event, Link, Queue, copy_all
 
-_IN_FLIGHT = 3
+_IN_FLIGHT = 2
+_BUCKETS_PER_FLIGHT = 2
+"""Backward is often bound by Python, and each flight costs it half a millisecond."""
 
 
 @dataclass(eq=False)
@@ -64,11 +66,14 @@ class Parking:
         self.link = link
         self._queues = itertools.cycle([link.new_queue() for _ in range(_IN_FLIGHT)])
         self._bays: dict[Tensor, Bay] = {}
-        self._elements = 0
+        self._flight_elements = 0
         self._loading: dict[Bay, _Cargo] = {}
         self._loaded_elements = 0
         self._senders: set[Queue] = set()
         self._flights: deque[_Flight] = deque()
+        self._arrivals: dict[Queue, Event] = {}
+        self._informed: set[Queue] = set()
+        """The streams that have waited for all of those."""
         self._sites: dict[tuple[Bay, ...], CallSite] = {}
         self._backward: int | None = None
 
@@ -83,7 +88,7 @@ class Parking:
         column = self.link.allocate(length * dtype.itemsize).tensor(dtype, length)
         for param, start in zip(params, starts, strict=True):
             self._bays[param] = Bay(Span(column, start), column.as_strided(param.shape, param.stride(), start))
-        self._elements = sum(map(Tensor.numel, self._bays))
+        self._flight_elements = _BUCKETS_PER_FLIGHT * buckets.size_for(sum(map(Tensor.numel, self._bays)))
         return self._bays
 
     def deposit(self, bay: Bay, gradient: Tensor, adds: bool) -> None:
@@ -97,7 +102,7 @@ class Parking:
         bay.squares, bay.is_zero = None, False
         self._senders.add(self.link.current())
         self._loaded_elements += gradient.numel()
-        if self._loaded_elements >= buckets.size_for(self._elements):
+        if self._loaded_elements >= self._flight_elements:
             self._send()
         if (backward := torch._C._current_graph_task_id()) not in (-1, self._backward):
             self._backward = backward
@@ -118,8 +123,10 @@ class Parking:
     def read(self, bay: Bay) -> Tensor:
         """Make the bay ready for the current stream, and return its sum of squares."""
         self.settle()
-        if bay.arrived:
-            self.link.current().wait(bay.arrived)
+        if self._arrivals and (current := self.link.current()) not in self._informed:
+            for event in self._arrivals.values():
+                current.wait(event)
+            self._informed.add(current)
         if bay.is_zero:
             # A copy to or from it may be under way.
             self.link.current().mark().synchronize()
@@ -143,7 +150,6 @@ class Parking:
             self._sites.clear()
         measure = self._sites.setdefault(bays, CallSite()).prepare(graphs.norm_graph(False), gradients)
 
-        @torch.no_grad()
         def work() -> None:
             if earlier:
                 # On the GPU, in the gradient's dtype: the same sum as autograd's.
@@ -159,7 +165,8 @@ class Parking:
         try:
             queue.submit(work)
         finally:
-            arrived = queue.mark()
+            self._arrivals[queue] = arrived = queue.mark()
+            self._informed.clear()
             self._flights.append(_Flight(arrived, senders, [*gradients, *earlier.values(), squares]))
             for bay in bays:
                 bay.arrived = arrived

@@ -21,7 +21,8 @@ from opforge.optim.offload.link import Event, Link, Queue, copy_all
 from opforge.storage.pinning import Block
 
 HOST_SLOTS = 4
-GPU_SLOTS = 3
+GPU_SLOTS = 2
+"""One fills while the other empties. More would crowd out the copies that the cores are waiting for."""
 _GPU_AHEAD = 4
 """Buckets that the GPU may have waiting. It gets new ones only between two buckets of the cores."""
 _ALIGNMENT = 256
@@ -34,21 +35,13 @@ class Job(NamedTuple):
     scalars: tuple[float, ...]
     suits_gpu: bool
 
-    def dtypes(self) -> tuple[torch.dtype, ...]:
-        columns = self.bucket.home.columns.values()
-        return self.bucket.weights[0].dtype, self.bucket.gradient_dtype, *(column.dtype for column in columns)
-
-    def host_dtypes(self) -> tuple[torch.dtype, ...]:
-        """Of the tensors that the cores need a buffer for."""
-        return self.dtypes()[: 1 if self.bucket.parked else 2]
-
 
 def _offsets(count: int, dtypes: Sequence[torch.dtype]) -> list[int]:
     sizes = (-(-count * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT for dtype in dtypes)
     return list(itertools.accumulate(sizes, initial=0))
 
 
-def slot_bytes(count: int, dtypes: Sequence[torch.dtype]) -> int:
+def _slot_bytes(count: int, dtypes: Sequence[torch.dtype]) -> int:
     return _offsets(count, dtypes)[-1]
 
 
@@ -84,11 +77,11 @@ class Pipeline:
 
     def reserve(self, jobs: Sequence[Job]) -> list[Tensor]:
         """Make room for the jobs. The result, for `run`, is the GPU's buffers: it has them only during a step."""
-        size = max((slot_bytes(job.bucket.size, job.host_dtypes()) for job in jobs), default=0)
+        size = max((_slot_bytes(job.bucket.size, job.bucket.travelling_dtypes) for job in jobs), default=0)
         if size * HOST_SLOTS > self._ring.size:
             self._ring = self._link.allocate(size * HOST_SLOTS)
             self._host_memory = [self._ring.tensor(torch.uint8, size, number * size) for number in range(HOST_SLOTS)]
-        size = max((slot_bytes(job.bucket.size, job.dtypes()) for job in jobs if job.suits_gpu), default=0)
+        size = max((_slot_bytes(job.bucket.size, job.bucket.dtypes) for job in jobs if job.suits_gpu), default=0)
         if not size or len(jobs) <= HOST_SLOTS:
             return []
         return [torch.empty(size, dtype=torch.uint8, device=self._link.device) for _ in self._gpu_slots]
@@ -117,7 +110,7 @@ class Pipeline:
 
     def _fetch(self, job: Job, slot: int) -> _Fetched:
         bucket, queue = job.bucket, self._host_slots[slot].queue
-        buffers = _carve(self._host_memory[slot], bucket.size, job.host_dtypes())
+        buffers = _carve(self._host_memory[slot], bucket.size, job.bucket.travelling_dtypes)
         weights, parked = bucket.pieces(buffers[0]), bucket.parked_gradient()
         targets = weights + (bucket.pieces(buffers[1]) if parked is None else [])
         queue.submit(lambda: copy_all(targets, bucket.weights + bucket.gradients))
@@ -134,7 +127,7 @@ class Pipeline:
 
     def _step_on_gpu(self, job: Job, slot: _Slot, memory: Tensor) -> Event:
         bucket = job.bucket
-        weights, gradient, *staged = operands = _carve(memory, bucket.size, job.dtypes())
+        weights, gradient, *staged = operands = _carve(memory, bucket.size, job.bucket.dtypes)
         pieces, state, parked = bucket.pieces(weights), bucket.state(), bucket.parked_gradient()
 
         def work() -> None:

@@ -140,6 +140,15 @@ def _norm(self: ParkedGradient, ord: float = 2, dim: Any = None, keepdim: bool =
     return self.parking.read(self.bay).sqrt().to(dtype or self.dtype)
 
 
+def _copy_to_host(self: ParkedGradient, *, device: torch.device | None = None, **options: Any) -> Any:
+    """Lightning moves the model to the CPU when it is done."""
+    if device is None or device.type != "cpu":
+        return NotImplemented
+    self.parking.read(self.bay)
+    self.parking.link.current().mark().synchronize()
+    return _aten._to_copy.default(self.bay.host, **options)
+
+
 def _multiply(self: Tensor, factor: Any) -> Any:
     """The Trainer clips on every step, if only to infinity."""
     is_plain = type(factor) is Tensor and not factor.dim()
@@ -153,5 +162,6 @@ _IN_PLACE: dict[object, Callable[..., Any]] = {
     _aten.zero_.default: _zero,
     _aten._foreach_zero_.default: _zero_all,
     _aten.linalg_vector_norm.default: _norm,
+    _aten._to_copy.default: _copy_to_host,
     _aten.mul_.Tensor: _multiply,
 }

@@ -40,7 +40,7 @@ def check_layout(weights: Tensor) -> None:
         raise ValueError('offload="cpu" does not support complex parameters')
     if not checks.has_address(weights):
         raise ValueError(f'offload="cpu" does not support parameters of the tensor subclass {type(weights).__name__}')
-    if weights.layout != torch.strided or not checks.in_one_layout([weights]):
+    if weights.layout != torch.strided or not (weights.is_contiguous() or checks.dense_order(weights)):
         raise ValueError('offload="cpu" needs parameters that fill their memory with no gaps: use .contiguous()')
 
 
@@ -63,10 +63,10 @@ class Share:
         self._check()
 
     def _check(self) -> None:
-        for number, (param, weights) in enumerate(zip(self.batch.params, self._weights, strict=True)):
-            check_layout(param if self.batch.kind.dtype.is_complex else weights)
-            gradient = self._gradients[number]
-            if isinstance(gradient, ParkedGradient) and gradient.stride() != weights.stride():
+        for weights in self.batch.params if self.batch.kind.dtype.is_complex else self._weights:
+            check_layout(weights)
+        for number, (weights, gradient) in enumerate(zip(self._weights, self._gradients, strict=True)):
+            if type(gradient) is ParkedGradient and gradient.stride() != weights.stride():
                 self._gradients[number] = gradient.parking.fetch(gradient.bay)
         name = self.variant.update.rule.__name__
         pairs = [
@@ -115,8 +115,7 @@ class Share:
             lambda dtypes: all(compiles(graph, dtypes, device) for device in (torch.device("cpu"), self.link.device))
         )
         for bucket in buckets.cut(self._members(), bucket_size):
-            job = Job(bucket, graph, (bucket.step, *scalars), suits_gpu=False)
-            yield job._replace(suits_gpu=same_bits(job.dtypes()) and bucket.home.is_pinned)
+            yield Job(bucket, graph, (bucket.step, *scalars), same_bits(bucket.dtypes) and bucket.home.is_pinned)
 
     def _members(self) -> Iterator[Member]:
         rows = zip(self.batch.params, self._steps, self._weights, self._gradients, strict=True)
@@ -137,6 +136,8 @@ class Share:
 
 
 def in_layout_of(weights: Tensor, gradient: Tensor) -> Tensor:
-    if checks.has_address(gradient) and checks.in_one_layout([weights, gradient]):
+    """The gradient, or a copy of it, with its elements in the same order in memory as the dense weights."""
+    if type(gradient) is Tensor and gradient.stride() == weights.stride() and not gradient.is_neg():
         return gradient
-    return torch.empty_like(weights, dtype=gradient.dtype).copy_(gradient.detach())
+    layout = weights.shape, weights.stride()
+    return torch.empty_strided(*layout, dtype=gradient.dtype, device=gradient.device).copy_(gradient.detach())

@@ -1,0 +1,65 @@
+"""examples/offload.py, on a tiny model of our own."""
+
+import runpy
+import shutil
+import sys
+
+import pytest
+import torch
+from support.numerics import assert_same
+from support.processes import ROOT
+
+
+@pytest.fixture
+def example(tmp_path, monkeypatch):
+    transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate("?abcdefg")}, "?"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path / "model")
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=8, max_position_embeddings=16, **sizes)
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path / "model")
+    (tmp_path / "text").write_text("a b c d e f g " * 40)
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+
+    def run(*options):
+        given = [tmp_path / "model", tmp_path / "text", "--output", tmp_path / "out", "--length", 8, *options]
+        monkeypatch.setattr(sys, "argv", ["offload.py", *map(str, given)])
+        runpy.run_path(str(ROOT / "examples" / "offload.py"), run_name="__main__")
+        return transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+
+    return run
+
+
+def test_it_learns_saves_and_resumes_from_the_last_whole_checkpoint(example, device, tmp_path, capsys):
+    options = ("--steps", 12, "--save-every", 6, "--lr", 0.02, "--accumulate", 2)
+    unbroken, tokens = example(*options), torch.arange(1, 8)[None]
+    assert unbroken(tokens, labels=tokens).loss < 1
+    with pytest.raises(SystemExit):
+        example(*options)
+    assert "has reached --steps already" in capsys.readouterr().err
+
+    (tmp_path / "out" / "checkpoint-12" / "trainer_state.json").unlink()
+    assert_same(example(*options).state_dict(), unbroken.state_dict())
+    output = capsys.readouterr()
+    assert "checkpoint-6" in output.out
+    assert "12/12" in output.err
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [(("--length", 17), "takes 16 tokens at most"), (("--steps", 0), "above 0"), (("--batch", 99), "one batch needs")],
+)
+def test_bad_arguments_are_named(example, options, message, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        example(*options)
+    assert message in capsys.readouterr().err
+
+
+def test_a_folder_with_no_model_is_named(example, tmp_path, capsys):
+    shutil.rmtree(tmp_path / "model")
+    (tmp_path / "model").mkdir()
+    with pytest.raises(SystemExit, match="2"):
+        example()
+    assert "cannot load the model" in capsys.readouterr().err
