@@ -9,7 +9,7 @@ import torch
 from deepspeed.ops.op_builder import FPQuantizerBuilder, QuantizerBuilder
 from harness import RESULTS, machine, native, race
 
-SIZES = {"1M": 1 << 20, "16M": 1 << 24, "256M": 1 << 28}
+SIZES = {"1M": 1 << 20, "16M": 1 << 24, "64M": 1 << 26, "256M": 1 << 28}
 FLOATS = {"E2M1": (2, 1), "E3M2": (3, 2), "E4M3": (4, 3), "E4M7": (4, 7)}
 CALLS = 20
 

@@ -155,8 +155,8 @@ def test_get_scales_is_a_view():
 
 X, OUT, INDEXES = torch.ones(4, 16).bfloat16(), torch.ones(4, 20, dtype=torch.uint8), torch.zeros(4, dtype=torch.int32)
 MISTAKES = {
-    "the input must be float16 or bfloat16 or float32": lambda: op.quantize(OUT, X.double(), 16, False, 8, 3),
-    "out must be int8 or uint8": lambda: op.quantize(OUT.float(), X, 16, False, 8, 3),
+    "the input has dtype torch.float64": lambda: op.quantize(OUT, X.double(), 16, False, 8, 3),
+    "out has dtype torch.float32": lambda: op.quantize(OUT.float(), X, 16, False, 8, 3),
     "out has 80 elements, but must have 112": lambda: op.quantize(OUT, X, 16, False, 12, 7),
     "group_size must be divisible by 8": lambda: op.quantize(OUT, X, 4, False, 8, 3),
     "group_size must be positive": lambda: op.quantize(OUT, X, 0, False, 8, 3),
@@ -165,8 +165,8 @@ MISTAKES = {
     "takes": lambda: op.quantize(OUT, X),
     "packed overlaps x": lambda: op.quantize(X.view(torch.uint8).flatten()[:80], X, 16, False, 8, 3),
     "the quantized tensor has 60 elements": lambda: op.dequantize(X, OUT[:3], 16, 3, 4),
-    "out must be float16": lambda: op.dequantize(X.int(), OUT, 16, 3, 4),
-    "indexes must be int32": lambda: op.selective_dequantize(X, OUT, INDEXES.long(), 16, 3, 4),
+    "out has dtype torch.int32": lambda: op.dequantize(X.int(), OUT, 16, 3, 4),
+    "indexes has dtype torch.int64": lambda: op.selective_dequantize(X, OUT, INDEXES.long(), 16, 3, 4),
     "one dimension": lambda: op.selective_dequantize(X, OUT, INDEXES.view(2, 2), 16, 3, 4),
     "divisible by the number of indexes": lambda: op.selective_dequantize(X, OUT, INDEXES[:3], 16, 3, 4),
     "divisible by the bytes for one index": lambda: op.selective_dequantize(X, OUT[:3], INDEXES[:2], 16, 3, 4),

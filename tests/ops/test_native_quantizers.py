@@ -76,27 +76,23 @@ def test_experimental(bits):
     assert_same(*(getattr(op, name)(*arguments) for op in (ours, _native("quantizer"))))
 
 
-def _assert_nearly_all_close(mine, theirs):
-    assert (~torch.isclose(mine, theirs, rtol=1e-3, atol=1e-5)).float().mean() < 0.002
-
-
 def test_loco():
-    theirs, x, error = _native("quantizer", "loco_swizzle_quant"), _random(64, 4096), _random(64, 4096) / 8
-    errors = {op: error.clone() for op in (ours, theirs)}
-    parts = [op.loco_swizzle_quant(x, own, 0.8, 64, 4, op.Symmetric, 1, 2, 8) for op, own in errors.items()]
-    _assert_alike(*parts, 4)
-    _assert_nearly_all_close(*errors.values())
-    errors = {op: error[:8].clone() for op in (ours, theirs)}
-    sums = [op.loco_quantized_reduction(*parts[0], own, 0.8, 64, 8, 4, op.Symmetric, 8) for op, own in errors.items()]
-    _assert_alike(*sums, 4)
-    _assert_nearly_all_close(*errors.values())
+    x, error, results = _random(64, 4096), _random(64, 4096) / 8, []
+    for op in (ours, _native("quantizer", "loco_swizzle_quant")):
+        parts = op.loco_swizzle_quant(x, after := error.clone(), 0.75, 64, 4, op.Symmetric, 1, 2, 8)
+        reference.assert_fed_back(reference.swizzled(x, 1, 2, 8), error, after, parts, 4, symmetric=True)
+        total = op.loco_quantized_reduction(*parts, after := error[:8].clone(), 0.75, 64, 8, 4, op.Symmetric, 8)
+        reference.assert_fed_back(reference.summed_in_half(*parts, 4, 8), error[:8], after, total, 4, symmetric=True)
+        results.append(parts)
+    _assert_alike(*results, 4)
 
 
 # DeepSpeed's ds_quantize_fp32 rounds its results to whole numbers.
 @pytest.mark.parametrize("name", ["ds_quantize_fp16", "ds_quantize_asym_fp16", "ds_quantize_asym_fp32"])
 def test_fake_quantizers(name):
     x = _random(16, 4096) if name.endswith("16") else _random(16, 4096).float()
-    _assert_nearly_all_close(*(getattr(op, name)(x.clone(), 16, 6) for op in (ours, _native("quantizer", name))))
+    results = [getattr(op, name)(x.clone(), 16, 6) for op in (ours, _native("quantizer", name))]
+    assert (~torch.isclose(*results, rtol=1e-3, atol=1e-5)).float().mean() < 0.002
 
 
 @pytest.mark.parametrize("name", FLOAT_FORMATS)

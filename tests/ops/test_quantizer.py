@@ -3,13 +3,14 @@
 import logging
 import math
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support import quantization as reference
-from support.numerics import assert_rounds_to, assert_same
-from support.quantization import assert_quantized, awkward_groups, exact
+from support.numerics import assert_same
+from support.quantization import assert_fed_back, assert_quantized, awkward_groups, exact
 
 from opforge import ops
 from opforge.compiler import backends
@@ -103,6 +104,10 @@ def test_views_at_any_offset_and_with_gaps(backend):
         assert_same(op.dequantize(shifted, params, 4, 4, op.Symmetric), op.dequantize(data, params, 4, 4, op.Symmetric))
 
 
+def test_numpy_integers_serve_as_counts(backend):
+    _round_trip(torch.randn(4, 8).half().to(backend), np.int64(4), np.int64(4), op.Symmetric)
+
+
 def test_no_groups_at_all(backend):
     data, params = op.quantize(torch.empty(0, 8, dtype=torch.float16, device=backend), 0, 4, op.Asymmetric)
     assert (data.shape, params.shape) == ((0, 4), (0, 2))
@@ -140,13 +145,6 @@ def test_reduction(backend, bits, kind, devices, size, out_groups):
     assert_quantized(reference.summed_in_half(data, params, bits, devices), *results, bits, kind == op.Symmetric)
 
 
-def _assert_fed_back(x, before, after, results, bits, kind):
-    wanted = (exact(x).flatten() + exact(before)).half()
-    assert_quantized(wanted, *results, bits, kind == op.Symmetric)
-    lost = exact(wanted) - exact(reference.dequantized(*results, bits)).flatten()
-    assert_rounds_to(after, 0.75 * exact(before) + 0.25 * lost)
-
-
 @pytest.mark.parametrize(
     ("bits", "kind", "dtype"), [(4, op.Symmetric, torch.float16), (8, op.Asymmetric, torch.bfloat16)]
 )
@@ -154,7 +152,7 @@ def test_loco_swizzle(backend, bits, kind, dtype):
     x, error = awkward_groups(8, 1000, dtype, backend), torch.randn(12000).half().to(backend) / 8
     before, version = error.clone(), error._version
     results = op.loco_swizzle_quant(x, error, 0.75, 12, bits, kind, 1, 3, 2)
-    _assert_fed_back(reference.swizzled(x, 1, 3, 2), before, error, results, bits, kind)
+    assert_fed_back(reference.swizzled(x, 1, 3, 2), before, error, results, bits, kind == op.Symmetric)
     assert error._version > version
 
 
@@ -164,7 +162,9 @@ def test_loco_reduction(backend, bits, kind, devices, size, out_groups):
     error = torch.randn(6 * size).half().to(backend) / 8
     before = error.clone()
     results = op.loco_quantized_reduction(data, params, error, 0.75, 6 * devices, out_groups, bits, kind, devices)
-    _assert_fed_back(reference.summed_in_half(data, params, bits, devices), before, error, results, bits, kind)
+    assert_fed_back(
+        reference.summed_in_half(data, params, bits, devices), before, error, results, bits, kind == op.Symmetric
+    )
 
 
 def _assert_unsigned(function, data, scale, minimum, bits):
@@ -241,7 +241,7 @@ def test_fake_quantizing_one_long_group_with_gaps(backend):
 X, DATA, PARAMS = torch.ones(4, 6).half(), torch.ones(4, 6, dtype=torch.int8), torch.ones(4, 1)
 S = op.Symmetric
 MISTAKES = {
-    "the input must be float16 or bfloat16 or float32, not float64": lambda: op.quantize(X.double(), 4, 8, S),
+    "the input has dtype torch.float64": lambda: op.quantize(X.double(), 4, 8, S),
     "expected a tensor, not list": lambda: op.quantize([1.0], 1, 8, S),
     "plain and dense": lambda: op.quantize(X.to_sparse(), 4, 8, S),
     r"elements \(24\) must be divisible by groups \(5\)": lambda: op.quantize(X, 5, 8, S),
@@ -251,8 +251,8 @@ MISTAKES = {
     "bits must be 4 or 8": lambda: op.quantize(X, 4, 6, S),
     "Symmetric or Asymmetric": lambda: op.quantize(X, 4, 8, "symmetric"),
     "last dimension must be even": lambda: op.quantize(X.view(8, 3), 4, 4, S),
-    "data must be int8 or uint8": lambda: op.dequantize(X, PARAMS, 4, 8, S),
-    "params must be float32": lambda: op.dequantize(DATA, PARAMS.half(), 4, 8, S),
+    "data has dtype torch.float16": lambda: op.dequantize(X, PARAMS, 4, 8, S),
+    "params has dtype torch.float16": lambda: op.dequantize(DATA, PARAMS.half(), 4, 8, S),
     "must have 8 for 4 asymmetric groups": lambda: op.dequantize(DATA, PARAMS, 4, 8, op.Asymmetric),
     "on one device": lambda: op.dequantize(DATA, PARAMS.to("meta"), 4, 8, S),
     r"groups \(4\) must be divisible by pipeline_size \* nodes": lambda: op.swizzle_quant(X, 4, 4, S, 1, 3, 1),
@@ -261,9 +261,9 @@ MISTAKES = {
     "divisible by out_groups": lambda: op.quantized_reduction(DATA, PARAMS, 4, 5, 4, S, 2),
     "error_feedback has 6 elements": lambda: op.loco_swizzle_quant(X, X[0].clone(), 0.8, 4, 4, S, 1, 2, 2),
     "error overlaps x": lambda: op.loco_swizzle_quant(X, X, 0.8, 4, 4, S, 1, 2, 2),
-    "scale must be float16": lambda: op.dequantize_int8_to_half_experimental(DATA, PARAMS, PARAMS, 4, 6),
+    "scale has dtype torch.float32": lambda: op.dequantize_int8_to_half_experimental(DATA, PARAMS, PARAMS, 4, 6),
     "24 bytes are not 4 groups of 6": lambda: op.dequantize_int4_to_half_experimental(DATA, X[:, 0], X[:, 0], 4, 6),
-    "must be float16, not float32": lambda: op.ds_quantize_fp16(PARAMS, 1, 8),
+    "the input has dtype torch.float32": lambda: op.ds_quantize_fp16(PARAMS, 1, 8),
     "bits must be at most 16": lambda: op.ds_quantize_fp16(X, 1, 32),
 }
 

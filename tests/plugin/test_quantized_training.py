@@ -27,7 +27,7 @@ FROZEN = pytest.param(
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def runs(request, tmp_path_factory):
     path = tmp_path_factory.mktemp("quantized") / "results.pt"
-    output = processes.launch("torchrun", 2, "train_quantized.py", path, accelerator=request.param).stdout
+    output = processes.launch("python", 1, "train_quantized.py", path, accelerator=request.param).stdout
     for op in ("quantizer", "fp_quantizer"):
         assert output.count(f"[opforge] {op}: compiled for the {'CPU' if request.param == 'cpu' else 'GPU'}") == 2
     return torch.load(path, weights_only=True)

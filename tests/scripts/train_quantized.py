@@ -1,8 +1,8 @@
 """Train with ZeRO++ and with a quantized LoRA layer, on two ranks that DeepSpeed takes for two nodes."""
 
+import importlib
 import os
 import sys
-from pathlib import Path
 
 # One device a node, since gradients are quantized only between nodes; on a GPU machine the ranks share the first GPU.
 os.environ |= {
@@ -95,7 +95,8 @@ def reduce_scatter_on_the_host(output, tensor, op=torch.distributed.ReduceOp.SUM
     output.copy_(total.view(2, -1)[torch.distributed.get_rank()])
 
 
-if __name__ == "__main__":
+def run_rank(rank, path):
+    os.environ |= {"RANK": str(rank), "WORLD_SIZE": "2"}
     # DeepSpeed asks for half-precision instructions, but torch does without.
     type(get_accelerator()).is_fp16_supported = lambda self: True
     if not deepspeed_is_at_least("0.20"):
@@ -112,7 +113,14 @@ if __name__ == "__main__":
         "lora 8": lora(8),
         "lora 6": lora(6),
     }
-    if torch.distributed.get_rank() == 0:
-        torch.save(results, Path(sys.argv[1]))
+    if rank == 0:
+        torch.save(results, path)
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    # Importing takes longer than training, and forked ranks need not do it again.
+    importlib.import_module("torch._dynamo")
+    method = "fork" if get_accelerator().device_name() == "cpu" else "spawn"
+    torch.multiprocessing.start_processes(run_rank, (sys.argv[1],), nprocs=2, start_method=method)

@@ -3,6 +3,8 @@
 import numpy as np
 import torch
 
+from support.numerics import assert_rounds_to
+
 # A scale is two or three float32 operations, and so is a value's place on its grid.
 ARITHMETIC = 4 * torch.finfo(torch.float32).eps
 FLOAT_FORMATS = {"E2M1": (2, 1), "E3M2": (3, 2), "E4M3": (4, 3), "E5M2": (5, 2), "E4M7": (4, 7)}
@@ -52,6 +54,14 @@ def assert_quantized(x, data, params, bits, symmetric):
     places = ((x - centre) / step).clamp(max=2 ** (bits - 1) - 1)
     slack = ARITHMETIC * x.abs().amax(1, keepdim=True) / step
     assert ((integers(data, len(params), bits) - places).abs() <= 0.5 + slack).all()
+
+
+def assert_fed_back(x, before, after, results, bits, symmetric):
+    """LoCo with a beta of 0.75: x and the error were quantized together, and the error has taken up what was lost."""
+    wanted = (exact(x).flatten() + exact(before).flatten()).half()
+    assert_quantized(wanted, *results, bits, symmetric)
+    lost = exact(wanted) - exact(dequantized(*results, bits)).flatten()
+    assert_rounds_to(after.flatten(), 0.75 * exact(before).flatten() + 0.25 * lost)
 
 
 def summed_in_half(data, params, bits, parts):

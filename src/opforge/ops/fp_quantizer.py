@@ -9,7 +9,8 @@ from torch import Tensor
 
 from opforge.compiler.groups import GroupCall, Work
 from opforge.ops import quantizer_graphs as graphs
-from opforge.ops.quantizer_arguments import BYTES, REALS, check_dtype, check_size, positive, random_keys, share
+from opforge.ops.arguments import check_tensor
+from opforge.ops.quantizer_arguments import BYTES, REALS, check_size, positive, random_keys, share
 from opforge.rules.quantization import SmallFloat
 
 __all__ = ["dequantize", "get_scales", "quantize", "selective_dequantize"]
@@ -72,7 +73,7 @@ def get_scales(rows: Tensor, groups: int) -> Tensor:
     op = "fp_quantizer.get_scales"
     if not isinstance(rows, Tensor):
         raise TypeError(f"{op}: expected the scales of a quantize(..., return_meta_tensor=True), not {rows!r}")
-    check_dtype(op, "the scales", rows, BYTES)
+    check_tensor(op, "the scales", rows, BYTES)
     if rows.dim() != 2 or not 0 <= groups <= len(rows) or rows.shape[1] < _SCALE_BYTES:
         raise ValueError(f"{op}: a tensor of shape {tuple(rows.shape)} does not have {groups} rows of 4 bytes")
     return rows[:groups, :_SCALE_BYTES].view(torch.float32)
@@ -88,14 +89,14 @@ def _format(op: str, bits: int, mantissa_bits: int) -> SmallFloat:
 
 
 def _count_groups(op: str, name: str, reals: Tensor, size: int) -> int:
-    check_dtype(op, name, reals, REALS)
+    check_tensor(op, name, reals, REALS)
     if positive(op, "group_size", size) % 8:
         raise ValueError(f"{op}: group_size must be divisible by 8, not {size}")
     return share(op, reals.numel(), f"elements of {name}", "group_size", size)
 
 
 def _check_packed(op: str, name: str, packed: Tensor, groups: int, size: int, format: SmallFloat) -> None:
-    check_dtype(op, name, packed, BYTES)
+    check_tensor(op, name, packed, BYTES)
     why = f"{groups} groups of {size} {format.bits}-bit floats and their scales"
     check_size(op, name, packed, groups * graphs.float_rows(format).row_bytes(size), why)
 
@@ -127,8 +128,8 @@ def _dequantize_chosen(
     op: str, packed: Tensor, indexes: Tensor, out: Tensor, size: int, mantissa_bits: int, exponent_bits: int
 ) -> Work:
     format, groups = _format(op, 1 + exponent_bits + mantissa_bits, mantissa_bits), _count_groups(op, "out", out, size)
-    check_dtype(op, "the quantized tensor", packed, BYTES)
-    check_dtype(op, "indexes", indexes, [torch.int32])
+    check_tensor(op, "the quantized tensor", packed, BYTES)
+    check_tensor(op, "indexes", indexes, [torch.int32])
     if indexes.dim() != 1:
         raise ValueError(f"{op}: indexes must have one dimension, not shape {tuple(indexes.shape)}")
     per_slice = share(op, groups, "groups in out", "the number of indexes", len(indexes))

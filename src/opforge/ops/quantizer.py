@@ -10,7 +10,8 @@ from torch import Tensor
 
 from opforge.compiler.groups import GroupCall, Work
 from opforge.ops import quantizer_graphs as graphs
-from opforge.ops.quantizer_arguments import BYTES, REALS, check_dtype, check_size, positive, random_keys, share
+from opforge.ops.arguments import check_tensor
+from opforge.ops.quantizer_arguments import BYTES, REALS, check_size, positive, random_keys, share
 from opforge.ops.quantizer_graphs import Integers
 
 __all__ = [
@@ -168,8 +169,8 @@ def _group_size(op: str, elements: int, name: str, groups: int) -> int:
 
 
 def _unpacked_shape(op: str, data: Tensor, params: Tensor, groups: int, format: Integers) -> torch.Size:
-    check_dtype(op, "data", data, BYTES)
-    check_dtype(op, "params", params, [torch.float32])
+    check_tensor(op, "data", data, BYTES)
+    check_tensor(op, "params", params, [torch.float32])
     kind = "symmetric" if format.symmetric else "asymmetric"
     check_size(op, "params", params, groups * format.params.cells, f"{groups} {kind} groups")
     *rest, last = data.shape or [1]
@@ -186,7 +187,7 @@ def _new_tensors(op: str, shape: torch.Size, groups: int, format: Integers) -> l
 def _error_dtype(op: str, error: Tensor | None, elements: int) -> torch.dtype | None:
     if error is None:
         return None
-    check_dtype(op, "error_feedback", error, REALS)
+    check_tensor(op, "error_feedback", error, REALS)
     check_size(op, "error_feedback", error, elements, "the values that are quantized")
     return error.dtype
 
@@ -200,7 +201,7 @@ def _plan_quantize(
     kind: QuantizationType,
     cluster: tuple[int, int, int] | None,
 ) -> Work:
-    check_dtype(op, "the input", x, REALS)
+    check_tensor(op, "the input", x, REALS)
     format, size = _format(op, bits, kind), _group_size(op, x.numel(), "groups", groups)
     graph = graphs.quantize(x.dtype, format, bool(cluster), _error_dtype(op, error, x.numel()))
     if not cluster:
@@ -257,9 +258,9 @@ def _dequantize(
 def _dequantize_unsigned(
     op: str, data: Tensor, scale: Tensor, minimum: Tensor, groups: int, size: int, bits: int
 ) -> Work:
-    check_dtype(op, "data", data, BYTES)
+    check_tensor(op, "data", data, BYTES)
     for name, tensor in (("scale", scale), ("minimum", minimum)):
-        check_dtype(op, name, tensor, [torch.float16])
+        check_tensor(op, name, tensor, [torch.float16])
         check_size(op, name, tensor, groups, "that many groups")
     if data.numel() * 8 != groups * positive(op, "group_size", size) * bits:
         raise ValueError(f"{op}: {data.numel()} bytes are not {groups} groups of {size} {bits}-bit integers")
@@ -271,7 +272,7 @@ def _fake_quantize(
     op: str, x: Tensor, groups: int, bits: int, dtype: torch.dtype, symmetric: bool, stochastic: bool
 ) -> Work:
     # DeepSpeed hands everything but float16 to the function for float32.
-    check_dtype(op, "the input", x, [dtype] if dtype == torch.float16 else [dtype, torch.bfloat16])
+    check_tensor(op, "the input", x, [dtype] if dtype == torch.float16 else [dtype, torch.bfloat16])
     if positive(op, "bits", bits) > _MOST_FAKE_BITS:
         raise ValueError(f"{op}: bits must be at most {_MOST_FAKE_BITS}, not {bits}")
     size = _group_size(op, x.numel(), "groups", groups)

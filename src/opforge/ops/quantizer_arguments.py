@@ -3,19 +3,12 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 REALS = (torch.float16, torch.bfloat16, torch.float32)
 BYTES = (torch.int8, torch.uint8)
-
-
-def check_dtype(op: str, name: str, tensor: Tensor, allowed: Sequence[torch.dtype]) -> None:
-    if tensor.dtype not in allowed:
-        names = " or ".join(str(dtype).removeprefix("torch.") for dtype in allowed)
-        raise TypeError(f"{op}: {name} must be {names}, not {str(tensor.dtype).removeprefix('torch.')}")
 
 
 def check_size(op: str, name: str, tensor: Tensor, expected: int, why: str) -> None:

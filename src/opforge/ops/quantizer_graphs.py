@@ -41,15 +41,14 @@ class Integers(NamedTuple):
     ) -> None:
         """With an error to feed back, send it along, and update it."""
         if error:
-            x = rules.half(x + error[row])
+            x = rules.half(x + (old_error := error[row]))
         code, grid = rules.to_integer(x, dtype, self.bits, self.symmetric)
         data[row], params[row, 0] = code, grid.step
         if grid.centre is not None:
             params[row, 1] = grid.centre
         if error and beta is not None:
-            error[row] = rules.smoothed_error(
-                error[row], x, rules.half(rules.from_integer(code, self.bits, grid)), beta
-            )
+            sent = rules.half(rules.from_integer(code, self.bits, grid))
+            error[row] = rules.smoothed_error(old_error, x, sent, beta)
 
     def summed(self, data: Rows, params: Rows, row: Value, rows_per_part: Value, parts: int) -> Value:
         """The sum of a row of each part, in order and in float16."""

@@ -116,11 +116,11 @@ def _loose_plan(op: str, work: Work, example: Sequence[Tensor]) -> _Runner:
 
 class _Plan:
     def __init__(self, op: str, work: Work, tensors: Sequence[Tensor]) -> None:
-        graph, groups, size, device = work.graph, work.groups, work.size, tensors[0].device
+        graph, groups, size, device = work.graph, int(work.groups), int(work.size), tensors[0].device
         if groups >= 1 << 31:
             raise ValueError(f"{op}: there must be fewer than 2**31 groups, not {groups}")
         self._op, self._work, self._scalars, self._names = op, work, work.scalars, list(graph.tensors)
-        self._allocators = [_allocator(tuple(shape), dtype, device) for shape, dtype in work.outputs]
+        self._allocators = [_allocator(tuple(map(int, shape)), dtype, device) for shape, dtype in work.outputs]
         is_idle = not groups * size or device.type == "meta"
         self._spans = [(index, 0 if is_idle else tensor.nbytes) for index, tensor in enumerate(tensors)]
         self._written = [index for index in range(len(tensors)) if self._names[index] in graph.written]
