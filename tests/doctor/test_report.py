@@ -41,12 +41,12 @@ def test_with_no_toolchain_all_served_ops_work(machine):
 
 @on_the_cpu_accelerator
 def test_the_text(machine):
-    result = machine.run("-m", "opforge", "report", OPFORGE_BACKEND="eager", OPFORGE_NATIVE="cpu_lion,fused_lamb")
+    result = machine.run("-m", "opforge", "report", OPFORGE_BACKEND="eager", OPFORGE_NATIVE="fused_adam,fused_lamb")
     rows = [" ".join(line.split()) for line in result.stdout.splitlines()]
     assert "Plug-in: active on DeepSpeed's cpu accelerator" in rows
     assert "cpu_adam ok eager PyTorch, because OPFORGE_BACKEND=eager is set" in rows
     assert "evoformer_attn ok handed to torch's own CPU kernels" in rows
-    assert "cpu_lion - needs a native build" in rows
+    assert "fused_adam - needs a native build" in rows
     assert "fused_lamb - this DeepSpeed does not have it on its cpu accelerator" in rows
     assert (result.returncode, rows[-1]) == (0, "All that was asked about works.")
 
@@ -133,6 +133,15 @@ def test_a_wrong_answer_is_noticed(name, device, monkeypatch):
     monkeypatch.setattr(optimizers, "_step", lambda *arguments: (step(*arguments), arguments[2][-1].add_(1e-5)))
     with pytest.raises(ArithmeticError, match="wrong answer"):
         trials.check(name, device.type)
+
+
+def test_on_a_gpu_each_op_says_whose_kernels_do_its_work(monkeypatch):
+    monkeypatch.setattr(ops, "device_of", lambda *_: torch.device("cuda", 0))
+    monkeypatch.setenv("OPFORGE_BACKEND", "eager")
+    ours = "eager PyTorch, because OPFORGE_BACKEND=eager is set"
+    assert ops.describe("quantizer", "cuda") == ops.describe("spatial_inference", "cuda") == ours
+    assert ops.describe("transformer", "cuda") == f"torch's own matrix kernels; the rest is {ours}"
+    assert ops.describe("random_ltd", "cuda") == "handed to torch's own CUDA kernels"
 
 
 @pytest.mark.parametrize("name", ON_TENSORS)

@@ -19,6 +19,8 @@ class Op(NamedTuple):
     runs_on: Literal["cpu", "accelerator", "torch.distributed", "files", "memory", "torch"]
     compiled_for: tuple[str, ...] = ("cpu", "cuda")
     """On other types of device, the op is made of PyTorch's own kernels."""
+    has_matrix_work: bool = False
+    """PyTorch's kernels do that on every device."""
 
 
 SERVED = {
@@ -36,9 +38,9 @@ SERVED = {
         Op("utils", "UtilsBuilder", ("byte_casts",), "torch"),
         Op("quantizer", "QuantizerBuilder", ("quantizer",), "accelerator"),
         Op("fp_quantizer", "FPQuantizerBuilder", ("fp_quantizer",), "accelerator"),
-        Op("transformer", "TransformerBuilder", ("transformer",), "accelerator", ()),
-        Op("stochastic_transformer", "StochasticTransformerBuilder", ("transformer",), "accelerator", ()),
-        Op("evoformer_attn", "EvoformerAttnBuilder", ("evoformer_attn",), "accelerator", ()),
+        Op("transformer", "TransformerBuilder", ("transformer",), "accelerator", ("cuda",), True),
+        Op("stochastic_transformer", "StochasticTransformerBuilder", ("transformer",), "accelerator", ("cuda",), True),
+        Op("evoformer_attn", "EvoformerAttnBuilder", ("evoformer_attn",), "accelerator", ("cuda",), True),
         Op("random_ltd", "RandomLTDBuilder", ("random_ltd",), "accelerator", ()),
         Op("spatial_inference", "SpatialInferenceBuilder", ("spatial_inference",), "accelerator", ("cuda",)),
     )
@@ -93,4 +95,4 @@ def describe(name: str, accelerator: str) -> str:
     device = device_of(name, accelerator)
     if device.type not in SERVED[name].compiled_for:
         return f"handed to torch's own {device.type.upper()} kernels"
-    return compiler.describe(device)
+    return "torch's own matrix kernels; the rest is " * SERVED[name].has_matrix_work + compiler.describe(device)
