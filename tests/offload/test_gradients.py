@@ -177,6 +177,15 @@ def test_a_gradient_lost_to_an_error_is_not_stepped(monkeypatch, small_buckets):
     assert_same_step(parked.backward(), plain)
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_two_flights_with_one_gradient_keep_their_order(seed, monkeypatch, small_buckets):
+    trainee = Trainee(gpus.Simulated(0.5, seed).install(monkeypatch), **PARKED).backward()
+    grad = trainee.weight.grad.zero_()
+    for amount in (1.0, 2.0, 4.0):
+        grad += torch.full((20, 20), amount)
+    assert_same(grad.clone(), torch.full((20, 20), 7.0))
+
+
 def test_few_buckets_are_in_flight(monkeypatch, small_buckets):
     gpu, held = gpus.Simulated().install(monkeypatch), []
     send = parking.Parking._send

@@ -278,6 +278,14 @@ def test_bad_tensors_are_refused_before_anything_changes(gpu, fault):
     assert_same(snapshot(optimizer), before)
 
 
+def test_groups_that_share_memory_are_refused(gpu):
+    (param,) = parameters(gpu.device, shapes=[(9,)])
+    alias = torch.nn.Parameter(param.detach())
+    alias.grad = param.grad
+    with pytest.raises(ValueError, match="overlaps"):
+        optim.AdamW([{"params": [param]}, {"params": [alias]}], offload="cpu").step()
+
+
 def test_other_devices_are_refused():
     with pytest.raises(ValueError, match="not on meta"):
         optim.AdamW(parameters("meta"), offload="cpu").step()

@@ -103,6 +103,7 @@ def test_the_trainer_under_zero_offload(accelerator, tmp_path):
     assert results["config"]["op"] == results["AdamW"]["op"] == "opforge.ops.cpu_adam"
     assert "master_weights has no effect" in results["master_weights"]["warnings"]
     for name, message in {
+        "offload": '"offload_optimizer"',
         "Lion": "would drop the lion update",
         "maximize": "would drop maximize",
         "decoupled": "would drop decoupled_weight_decay=True",

@@ -37,6 +37,11 @@ def guard(module: ModuleType) -> None:
                 'part of the gradients or be replaced. Set "gradient_clipping" in the DeepSpeed config instead'
             )
         is_ours = any(cls.__module__.startswith("opforge.") for cls in type(optimizer).__mro__)
+        if is_ours and getattr(optimizer, "_offload", None):
+            raise ValueError(
+                'opforge: offload="cpu" cannot be used under DeepSpeed, which manages the optimizer\'s state itself. '
+                'Set "offload_optimizer" in the DeepSpeed config instead'
+            )
         if not is_ours:
             _check_swap(optimizer, groups)
         elif groups[0]["opforge_rule"] != "lamb":

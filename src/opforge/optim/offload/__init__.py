@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opforge.compiler import CallSite
 from opforge.optim.batches import Batch, Kind
 from opforge.optim.gate import Gate
 from opforge.optim.graphs import Variant
@@ -27,7 +28,7 @@ from opforge.optim.offload.hooks import Hooks
 from opforge.optim.offload.link import Link
 from opforge.optim.offload.pipeline import HOST_SLOTS, Job, Pipeline
 from opforge.optim.offload.placeholder import NO_GRAD_SCALER
-from opforge.optim.offload.shares import Share, ShareSites
+from opforge.optim.offload.shares import Share, ShareSites, check_apart
 from opforge.optim.options import Group
 from opforge.optim.passes import Passes, Scalars
 from opforge.optim.state import State
@@ -49,6 +50,7 @@ class Offload:
         self._links: dict[torch.device, Link | None] = {}
         self._pipelines: dict[Link, Pipeline] = {}
         self._sites: dict[tuple[int, Kind], ShareSites] = defaultdict(ShareSites)
+        self._weight_sites: dict[Link, CallSite] = defaultdict(CallSite)
         self._is_torn = False
 
     def check(self, group: Group) -> None:
@@ -98,6 +100,8 @@ class Offload:
         """Give every share its state, if there is room for that of all the `lacking` parameters."""
         self._homes.release_stale(states)
         shares = [share for share in work if isinstance(share, Share)]
+        for reach in {share.link for share in shares}:
+            check_apart(self._weight_sites[reach], [share for share in shares if share.link is reach])
         needed = self._state_bytes(lacking) if lacking else 0
         if needed and shares:
             widest = max(share.batch.kind.dtype.itemsize for share in shares)

@@ -43,8 +43,8 @@ class Hooks:
         if (parking := self._parkings[param.device]) is None or not param.numel():
             return
         bay = parking.bay(param, gradient.dtype) or self._build(parking, param, gradient.dtype)
-        parking.deposit(bay, in_layout_of(param, gradient), adds=False)
         bay.ticket += 1
+        parking.deposit(bay, in_layout_of(param, gradient), adds=False)
         param.grad = ParkedGradient.of(weakref.ref(param), parking, bay)
 
     def _build(self, parking: Parking, first: Tensor, dtype: torch.dtype) -> Bay:

@@ -72,8 +72,6 @@ class Pipeline:
         self._host_slots = [_Slot(link.new_queue()) for _ in range(HOST_SLOTS)]
         self._gpu_slots = [_Slot(link.new_queue()) for _ in range(GPU_SLOTS)]
         self._ring, self._host_memory = Block(0), list[Tensor]()
-        self.on_gpu = 0
-        """How many elements the GPU took in the last step."""
 
     def reserve(self, jobs: Sequence[Job]) -> list[Tensor]:
         """Make room for the jobs. The result, for `run`, is the GPU's buffers: it has them only during a step."""
@@ -93,7 +91,6 @@ class Pipeline:
         fetched: deque[_Fetched] = deque()
         lent: deque[Event] = deque()
         turns = itertools.cycle(zip(self._gpu_slots, gpu_memory, strict=False))
-        self.on_gpu = 0
         try:
             while waiting or fetched:
                 while waiting and free:
@@ -139,5 +136,4 @@ class Pipeline:
             copy_all(state, staged)
 
         slot.queue.submit(work)
-        self.on_gpu += bucket.size
         return slot.queue.mark()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -24,7 +24,6 @@ from opforge.optim.passes import Scalars, States
 
 @dataclass
 class ShareSites:
-    weights: CallSite = field(default_factory=CallSite)
     gradients: CallSite = field(default_factory=CallSite)
     norm: CallSite = field(default_factory=CallSite)
 
@@ -57,36 +56,34 @@ class Share:
     ) -> None:
         self.link, self.batch, self.variant, self.start = link, batch, variant, start
         self._homes, self._sites, self._scalars = homes, sites, scalars
-        self._weights, self._gradients = batch.kind.plain(batch.params), batch.kind.plain(batch.grads)
+        self.weights, self._gradients = batch.kind.plain(batch.params), batch.kind.plain(batch.grads)
         self._counts: list[Tensor] = []
         self._steps: list[float] = []
         self._check()
 
     def _check(self) -> None:
-        for weights in self.batch.params if self.batch.kind.dtype.is_complex else self._weights:
+        for weights in self.batch.params if self.batch.kind.dtype.is_complex else self.weights:
             check_layout(weights)
-        for number, (weights, gradient) in enumerate(zip(self._weights, self._gradients, strict=True)):
+        for number, (weights, gradient) in enumerate(zip(self.weights, self._gradients, strict=True)):
             if type(gradient) is ParkedGradient and gradient.stride() != weights.stride():
                 self._gradients[number] = gradient.parking.fetch(gradient.bay)
         name = self.variant.update.rule.__name__
         pairs = [
-            pair for pair in zip(self._weights, self._gradients, strict=True) if type(pair[1]) is not ParkedGradient
+            pair for pair in zip(self.weights, self._gradients, strict=True) if type(pair[1]) is not ParkedGradient
         ]
         self._resident = [gradient for _, gradient in pairs]
         if pairs:
             self._sites.gradients.prepare(
                 _writer(name, ("param", "grad")), [each for each, _ in pairs] + self._resident
             )
-        if len(pairs) < len(self._weights):
-            self._sites.weights.prepare(_writer(name, ("param",)), self._weights)
 
     @property
     def elements(self) -> int:
-        return sum(map(Tensor.numel, self._weights))
+        return sum(map(Tensor.numel, self.weights))
 
     def prepare(self, states: States, gate_names: tuple[str, ...]) -> None:
         self._counts = [states[param]["step"] for param in self.batch.params] if self.variant.cells else []
-        self._steps = list(map(Tensor.item, self._counts)) or [0.0] * len(self._weights)
+        self._steps = list(map(Tensor.item, self._counts)) or [0.0] * len(self.weights)
 
     def gradient_squares(self, grad_factor: Tensor | None) -> Tensor:
         """The same terms in the same order as `Passes` has."""
@@ -118,7 +115,7 @@ class Share:
             yield Job(bucket, graph, (bucket.step, *scalars), same_bits(bucket.dtypes) and bucket.home.is_pinned)
 
     def _members(self) -> Iterator[Member]:
-        rows = zip(self.batch.params, self._steps, self._weights, self._gradients, strict=True)
+        rows = zip(self.batch.params, self._steps, self.weights, self._gradients, strict=True)
         for param, step, weights, gradient in rows:
             place = self._homes[param]
             if isinstance(gradient, ParkedGradient):
@@ -133,6 +130,11 @@ class Share:
             torch._foreach_add_(self._counts, 1)
         state = [tensor for param in self.batch.params for tensor in self._homes[param].tensors.values()]
         mark_changed(self.batch.params + state)
+
+
+def check_apart(site: CallSite, shares: Sequence[Share]) -> None:
+    """Buckets are stepped at the same time, so of two groups' updates to shared memory one would be lost."""
+    site.prepare(_writer('offload="cpu"', ("param",)), [weights for share in shares for weights in share.weights])
 
 
 def in_layout_of(weights: Tensor, gradient: Tensor) -> Tensor:
