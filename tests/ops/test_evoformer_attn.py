@@ -108,7 +108,7 @@ def test_constant_inputs_and_views(device):
     assert_same(inputs, before)
 
 
-@pytest.mark.parametrize("shape", [(5, 1, 19, 2, 8), (3, 4, 19, 1, 16)])
+@pytest.mark.parametrize("shape", [(5, 1, 19, 2, 8), (3, 4, 19, 1, 16), (2, 45, 17, 1, 8)])
 def test_each_sample_has_its_own_bias(device, monkeypatch, shape):
     monkeypatch.setattr(evoformer_paths, "_LEAST_ROOM", 0)
     monkeypatch.setattr(evoformer_paths, "_FORWARD_SCORES", 1500)
@@ -137,6 +137,16 @@ def test_lse_is_the_log_sum_exp(device):
     evoformer_attn.attention(*inputs.values(), output, lse)
     expected = (torch.einsum("bnqhd,bnkhd->bnhqk", q, k) / 8**0.5 + bias1 + bias2).logsumexp(-1)
     assert_near({"lse": lse[..., :20]}, {"lse": expected[0]}, ATTENTION)
+
+
+def test_the_outputs_may_hold_anything_before(device):
+    inputs, grad = make_inputs((2, 3, 20, 2, 8), device)
+    found = {name: torch.full_like(tensor, torch.nan) for name, tensor in {"output": grad, **inputs}.items()}
+    (q, k, v, *biases), (output, *grads) = inputs.values(), found.values()
+    lse = torch.full((6, 2, 32), torch.nan, device=device)
+    evoformer_attn.attention(q, k, v, *biases, output, lse)
+    evoformer_attn.attention_bwd(grad, q, k, v, output, lse, lse.clone(), *biases, *grads)
+    assert_near(found, reference(inputs, grad), ATTENTION)
 
 
 @pytest.mark.slow

@@ -287,7 +287,8 @@ def test_an_empty_batch_has_zero_gradients(device):
 @pytest.mark.gpu
 @both_norms
 @pytest.mark.parametrize("fp16", [False, True], ids=["fp32", "fp16"])
-def test_long_sequences_match_float64_and_repeat_exactly(pre_norm, fp16):
+def test_long_sequences_match_float64_and_repeat_exactly(monkeypatch, pre_norm, fp16):
+    monkeypatch.setattr(attention, "_SHORT", 0)
     for hidden, length, stochastic in ((512, 208, False), (256, 112, True)):
         options = {"pre_layer_norm": pre_norm, "fp16": fp16, "stochastic_mode": stochastic, **DROPOUT}
         layer = make_layer("cuda", hidden, 2, 96, **options)

@@ -99,10 +99,18 @@ def _launch_on_the_cpu(body, variant, count, tensors, numbers):
     run(count, *(tensor.data_ptr() for tensor in tensors), *numbers)
 
 
+def _maximum_of_all_lanes(f, lane, share):
+    top = f.variable(share(lane))
+    with f.loop(0, flat.WARP) as other:
+        top.set(flat.larger(f, top.get(), share(other)))
+    return top.get()
+
+
 def imitate_flat_kernels(monkeypatch):
     if not cpu.tuning(cpu.host()).native_half:
         pytest.skip("this processor cannot convert float16")
     monkeypatch.setattr(flat, "runs_on", lambda tensor: tensor.dtype != torch.float64)
+    monkeypatch.setattr(flat, "warp_maximum", _maximum_of_all_lanes)
     monkeypatch.setattr(flat, "launch", _launch_on_the_cpu)
 
 
@@ -131,7 +139,7 @@ def imitate_fused_kernel(monkeypatch):
         grads = [scores @ k * scale, scores.mT @ q * scale, (weights * factors).mT @ grad]
         grads = [tensor.transpose(1, 2).to(dtype).contiguous() for tensor in grads]
         grads = torch.stack(grads, 2).unbind(2) if shared_storage_dqdkdv else grads
-        return *grads, scores.to(dtype) if for_bias else None
+        return *grads, torch.nn.functional.pad(scores.to(dtype), (0, -length % 16))[..., :length] if for_bias else None
 
     monkeypatch.setattr(kernels, "_fused_dtypes", lambda device: (torch.float32, torch.float16, torch.bfloat16))
     monkeypatch.setattr(kernels, "_forward", forward)
@@ -140,6 +148,7 @@ def imitate_fused_kernel(monkeypatch):
 
 def choose_path(name, monkeypatch):
     """Return the device for one of PATHS."""
+    monkeypatch.setattr(kernels, "_SHORT", 0)
     if name == "imitated":
         imitate_fused_kernel(monkeypatch)
         imitate_flat_kernels(monkeypatch)

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from opforge.compiler import backends, checks, cuda, driver, formats, llvm
-from opforge.compiler.cuda_codegen import THREADS, _special
-from opforge.compiler.ir import Module, Register
+from opforge.compiler.cuda_codegen import THREADS, _exchange, _special
+from opforge.compiler.ir import Function, Module, Register
 
 ACCESS_BYTES = 16
+WARP = 32
 
 Body = Callable[..., None]
 """Emits one thread's work, given the function, the index, the pointers, the numbers and then the variant's items."""
@@ -40,10 +41,23 @@ def is_dense(tensor: Tensor, layout: torch.memory_format = torch.contiguous_form
     )
 
 
+def larger(f: Function, a: Register, b: Register) -> Register:
+    """`a` if either is NaN."""
+    return f.select(f.op("fcmp olt", a, b), b, a)
+
+
+def warp_maximum(f: Function, lane: Register, share: Callable[[Register], Register]) -> Register:
+    """The largest `share(lane)` of a warp, all of whose threads must get here."""
+    value = share(lane)
+    for distance in (16, 8, 4, 2, 1):
+        value = larger(f, value, _exchange(f, value, distance))
+    return value
+
+
 def generate(body: Body, variant: Variant, pointers: int, numbers: int) -> str:
     types = ["i64"] + ["ptr addrspace(1)"] * pointers + ["i64"] * numbers
     job, module = Register(f"{{{', '.join(types)}}}", "%job"), Module()
-    with module.function("ptx_kernel void @run", job) as f:
+    with module.function("ptx_kernel void @run", job, attributes="convergent") as f:
         count, *fields = (f.emit(type, f"extractvalue {job}, {number}") for number, type in enumerate(types))
         index = f.op("add", f.op("mul", _special(f, "ctaid"), THREADS), _special(f, "tid"))
         with f.when(f.op("icmp slt", index, count)):

@@ -25,6 +25,8 @@ _NO_RAGGED_BATCH = (None,) * (4 if any(each.name == "max_seqlen_k" for each in _
 _SHARED_STORAGE = {"shared_storage_dqdkdv": True} if "shared_storage_dqdkdv" in str(_backward._schema) else {}
 _NOT_CAUSAL = 0
 _CUDNN = 3
+# Up to this length, cuDNN costs the host more than it saves the GPU.
+_SHORT = 128
 
 
 class Fused(NamedTuple):
@@ -59,9 +61,10 @@ def levelled(bias: Tensor) -> Tensor:
     Where a mask of -1e9 covers a whole row, the row's log-sum-exp would be off by up to 64, and the gradients by
     the exponential of that. Subtracting a large maximum is exact for the values near it, and the others weigh nothing.
     """
-    if bias.numel() and flat.runs_on(bias) and flat.is_dense(bias):
-        return biases.levelled(bias)
     length = bias.shape[-1]
+    if bias.numel() and flat.runs_on(bias) and flat.is_dense(bias):
+        bias = biases.levelled(bias).view(*bias.shape[:-1], -1)
+        return bias[..., :length] if length % biases.GROUP else bias
     bias = bias.clamp(min=torch.finfo(bias.dtype).min).contiguous()
     bias.sub_(functional.hardshrink(bias.amax(-1, keepdim=True), biases.LARGE)).clamp_(min=biases.MASKED)
     return functional.pad(bias, (0, -length % biases.GROUP))[..., :length] if length % biases.GROUP else bias
@@ -74,6 +77,8 @@ def fused(qkv: Sequence[Tensor], bias: Tensor | None, scale: float, dropout: flo
 
 def fastest(qkv: Sequence[Tensor], bias: Tensor | None, scale: float, dropout: float) -> Fused:
     """cuDNN's kernel where torch itself would choose it. Its gradients differ from run to run."""
+    if qkv[0].shape[1] <= _SHORT:
+        return fused(qkv, bias, scale, dropout)
     by_head = [tensor.transpose(1, 2) for tensor in qkv]
     # torch leaves out the checks on the backward pass unless a gradient is wanted.
     with torch.enable_grad():

@@ -52,15 +52,15 @@ def attention_bwd(
         check_tensor(_OP, name, grad)
         if grad.numel():
             check_like(_OP, name, grad, q, bias.shape, torch.float32)
-    for grad in (grad_bias1, grad_bias2):
-        if grad.numel():
-            grad.zero_()
     if not q.numel():
+        grad_bias1.zero_()
+        grad_bias2.zero_()
         return
     inputs, grads = _operands(q, k, v, bias1, bias2), _operands(grad_q, grad_k, grad_v, grad_bias1, grad_bias2)
-    if paths.can_fuse(grad_q, grad_k, grad_v):
+    outputs = [grad for grad in grads if grad is not None]
+    if paths.can_fuse(*outputs):
         paths.fused_backward(inputs, grad_o, o, lse, grads)
-        mark_changed([grad_q, grad_k, grad_v])
+        mark_changed(outputs)
     else:
         paths.plain_backward(inputs, grad_o.reshape(inputs.q.shape), grads)
 

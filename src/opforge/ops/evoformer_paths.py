@@ -79,6 +79,9 @@ def plain(inputs: Operands, o: Tensor, lse: Tensor) -> None:
 def plain_backward(inputs: Operands, grad_o: Tensor, grads: Operands) -> None:
     """Takes the softmax again, which is more exact than a way through `lse`."""
     inputs, (parts, runs) = _levelled(inputs), _tiles(grad_o)
+    for total in grads[3:]:
+        if total is not None:
+            total.zero_()
     for part in parts:
         k, v = attention.widened(inputs.k[part]), attention.widened(inputs.v[part])
         total_k, total_v = torch.zeros_like(k), torch.zeros_like(v)
@@ -115,13 +118,14 @@ class _Rows:
     def __init__(self, inputs: Operands) -> None:
         self.batch, self.rows, self.length, self.heads, self.width = inputs.q.shape
         self._q, self._k, self._v = map(_dense, inputs[:3])
-        self._bias1 = None if inputs.bias1 is None else (_dense(inputs.bias1), inputs.bias1.amax(-1).contiguous())
-        self._bias2 = None if inputs.bias2 is None else biases.levelled(_dense(inputs.bias2))
+        self._has_bias1, self._has_bias2 = inputs.bias1 is not None, inputs.bias2 is not None
+        if present := [_dense(bias) for bias in inputs[3:] if bias is not None]:
+            self._biases = biases.levelled(*present)
 
     def parts(self, most: int) -> list[range]:
         """Rows that share a bias2 are in one part only with each other."""
         total = self.batch * self.rows
-        span = total if self._bias2 is None or self.rows == 1 else self.rows
+        span = self.rows if self._has_bias2 and self.rows > 1 else total
         runs = _slices(span, min(most, attention.MAX_BATCH))
         return [range(first + run.start, first + run.stop) for first in range(0, total, span) for run in runs]
 
@@ -133,16 +137,18 @@ class _Rows:
         return tensor.as_strided(shape, strides, tensor.storage_offset() + part.start * strides[0])
 
     def qkv(self, part: range) -> tuple[Tensor, ...]:
-        if self._bias1 is None:
+        if not self._has_bias1:
             return tuple(self.of(tensor, part) for tensor in (self._q, self._k, self._v))
-        return *biases.extended(self._q, self._k, *self._bias1, part), self.of(self._v, part)
+        return *biases.extended(self._q, self._k, self._biases, part), self.of(self._v, part)
 
     def bias(self, part: range) -> Tensor | None:
-        if self._bias2 is None:
+        if not self._has_bias2:
             return None
-        sample, _, *strides = self._bias2.stride()
+        line = self._biases.shape[1]
+        head, sample = self.length * line, self.heads * self.length * line
+        start = self._has_bias1 * self.batch * self.rows * line + part.start // self.rows * sample
         shape = len(part), self.heads, self.length, self.length
-        return self._bias2.as_strided(shape, (sample * (self.rows == 1), *strides), part.start // self.rows * sample)
+        return self._biases.as_strided(shape, (sample * (self.rows == 1), head, line, 1), start)
 
 
 def fused(inputs: Operands, o: Tensor, lse: Tensor) -> None:
@@ -173,14 +179,12 @@ def fused_backward(inputs: Operands, grad_o: Tensor, o: Tensor, lse: Tensor, gra
         *found, grad_scores = attention.fused_backward(
             rows.of(grad_o, part), rows.qkv(part), rows.bias(part), result, inputs.scale, for_bias=for_bias2
         )
-        biases.collect(grads[:3], found, part)
+        sample, row = divmod(part.start, rows.rows)
+        summing = None if grads.bias2 is None else biases.ScoreSum(grads.bias2, grad_scores, sample, row == 0)
+        biases.collect(grads[:3], found, part, summing)
         if grads.bias1 is not None:
             factor = inputs.scale * biases.root_terms(rows.width, o.dtype)[0]
-            total = grads.bias1.view(-1, rows.length)[part.start : part.stop]
-            total.add_(found[1][..., rows.width].sum(-1, dtype=torch.float32), alpha=1 / factor)
-        if grads.bias2 is not None and rows.rows == 1:
-            grads.bias2[part.start : part.stop, 0] = grad_scores
-        elif grads.bias2 is not None:
-            grads.bias2[part.start // rows.rows].add_(grad_scores.sum(0, dtype=torch.float32))
+            summed = found[1][..., rows.width].sum(-1, dtype=torch.float32)
+            torch.div(summed, factor, out=grads.bias1.view(-1, rows.length)[part.start : part.stop])
         # Before the next part's are made.
-        del found, grad_scores
+        del found, grad_scores, summing
