@@ -1,4 +1,4 @@
-"""Rewrite the tables of docs/benchmarks.md and the docs' charts from the files in results/."""
+"""Rewrite the docs' tables and charts from the files in results/."""
 
 import json
 import re
@@ -8,6 +8,15 @@ import matplotlib.pyplot as plt
 
 RESULTS, DOCS = Path(__file__).parent / "results", Path(__file__).parents[1] / "docs"
 COLOURS = {"opforge": "#c2410c", "DeepSpeed": "#64748b", "torch": "#b6c0cf"}
+OFFLOADS = {
+    "offload": '`offload="cpu"`',
+    "offload_gradients": "with `offload_gradients`",
+    "DeepSpeed": "DeepSpeed ZeRO-2 offload",
+    "torchao": "torchao (bf16 state, no clipping)",
+    "FSDP2": "FSDP2 offload",
+    "none": "no offload (bf16 state)",
+    "capped": "2.7B weights under a cap of 10 GiB",
+}
 plt.rcParams |= {
     "svg.fonttype": "none",
     "svg.hashsalt": "opforge",
@@ -95,10 +104,26 @@ def nvme(_):
         yield name, *(number(column[name]) for column in measured.values())
 
 
-def write_tables(results):
-    page = DOCS / "benchmarks.md"
+def offload(_):
+    runs = json.loads((RESULTS / "offload.json").read_text())["runs"]
+    yield "", "Iteration, ms", "Range", "Speed-up", "Set-up, s", "Host, bytes per weight", "GPU, GiB"
+    for name, label in OFFLOADS.items():
+        run = runs[name]
+        median, least, most = run["ms"]
+        yield (
+            label,
+            f"{median:.0f}",
+            f"{least:.0f} to {most:.0f}",
+            "" if name == "capped" else f"{runs['DeepSpeed']['ms'][0] / median:.2f}x",
+            f"{run['set-up seconds']:.1f}",
+            f"{run['host bytes'] / run['parameters']:.1f}",
+            f"{run['GPU bytes'] / 2**30:.1f}",
+        )
+
+
+def write_tables(page, tables, results):
     text = page.read_text()
-    for table in (machines, adamw, through_deepspeed, library, readiness, nvme):
+    for table in tables:
         header, *rows = table(results)
         lines = "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))
         before, marker, after = text.partition(f"<!-- {table.__name__} -->\n")
@@ -138,9 +163,32 @@ def draw_precision():
     save(figure, "precision.svg")
 
 
+def draw_offload():
+    runs = json.loads((RESULTS / "offload.json").read_text())["runs"]
+    lanes = {
+        "model": "GPU kernels",
+        "to the host": "copies to the host",
+        "cores": "CPU kernel",
+        "to the GPU": "copies to the GPU",
+    }
+    colours = ("#334155", "#0e7490", COLOURS["opforge"], "#4d7c0f")
+    figure, panels = plt.subplots(2, figsize=(9, 4), layout="constrained", sharex=True)
+    for panel, name in zip(panels, ("offload", "offload_gradients"), strict=True):
+        for row, (lane, colour) in enumerate(zip(lanes, colours, strict=True)):
+            spans = [(start, end - start) for start, end in runs[name]["timeline"][lane]]
+            panel.broken_barh(spans, (row - 0.35, 0.7), color=colour, linewidth=0)
+        panel.set_yticks(range(len(lanes)), lanes.values(), fontsize=9)
+        panel.set(ylim=(len(lanes) - 0.4, -0.6))
+        panel.set_title(OFFLOADS[name].replace("`", ""), fontsize=10, loc="left")
+    panels[-1].set(xlabel="ms from the start of the forward pass", xlim=(0, None))
+    save(figure, "offload.svg")
+
+
 if __name__ == "__main__":
-    files = [path for path in sorted(RESULTS.glob("*.json"), reverse=True) if path.stem not in ("precision", "nvme")]
-    measured = sorted((json.loads(path.read_text()) for path in files), key=lambda r: -r["machine"]["bandwidth"]["add"])
-    write_tables(measured)
+    files = (json.loads(path.read_text()) for path in sorted(RESULTS.glob("*.json"), reverse=True))
+    measured = sorted((file for file in files if "adamw" in file), key=lambda r: -r["machine"]["bandwidth"]["add"])
+    write_tables(DOCS / "benchmarks.md", (machines, adamw, through_deepspeed, library, readiness, nvme), measured)
+    write_tables(DOCS / "offload.md", (offload,), measured)
     draw_adamw(measured)
     draw_precision()
+    draw_offload()
