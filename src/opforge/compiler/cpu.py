@@ -64,6 +64,26 @@ def _openmp() -> ctypes.Array[ctypes.c_void_p] | None:
     return (ctypes.c_void_p * len(functions))(*functions)
 
 
+def openmp() -> ctypes.Array[ctypes.c_void_p] | None:
+    """The addresses of `OPENMP_FUNCTIONS`. None in a forked child too: libgomp would wait for lost threads."""
+    return None if _forked else _openmp()
+
+
+def on_python_threads(work: Callable[[int], None], count: int) -> None:
+    """Call `work` with each thread's number."""
+    helpers = []
+    try:
+        for number in range(1, count):
+            helper = threading.Thread(target=work, args=(number,))
+            helper.start()
+            helpers.append(helper)
+        work(0)
+    finally:
+        # Even after Ctrl-C: the helpers write to memory that the caller is about to let go of.
+        for helper in helpers:
+            helper.join()
+
+
 class CpuProgram:
     def __init__(self, graph: Graph, dtypes: Sequence[torch.dtype], target: llvm.Target) -> None:
         source = cpu_codegen.generate(graph, dtypes, tuning(target))
@@ -82,37 +102,25 @@ class CpuProgram:
 
     def run_on_python_threads(self, job: bytes, count: int) -> None:
         counter = ctypes.c_int64()
-        helpers = []
-        try:
-            for number in range(1, count):
-                helper = threading.Thread(target=self._work, args=(job, ctypes.byref(counter), number, count))
-                helper.start()
-                helpers.append(helper)
-            self._work(job, ctypes.byref(counter), 0, count)
-        finally:
-            # Even after Ctrl-C: the helpers write to memory that the caller is about to let go of.
-            for helper in helpers:
-                helper.join()
+        on_python_threads(lambda number: self._work(job, ctypes.byref(counter), number, count), count)
         self._finish(job)
 
 
 class CpuTable:
     """A batch of rows at known addresses."""
 
-    __slots__ = ("_address", "_openmp", "_program", "_rows", "_table", "_threads")
+    __slots__ = ("_address", "_program", "_rows", "_table", "_threads")
 
     def __init__(self, program: CpuProgram, rows: Rows, threads: Callable[[], int], addresses: array[int]) -> None:
-        self._program, self._rows, self._threads, self._openmp = program, rows, threads, _openmp()
+        self._program, self._rows, self._threads = program, rows, threads
         self._table = array("Q", rows.table(addresses))
         self._address = self._table.buffer_info()[0]
 
     def __call__(
         self, scalars: Sequence[float], device_scalars: Sequence[torch.Tensor], results: torch.Tensor | None
     ) -> None:
-        program, rows = self._program, self._rows
-        # libgomp hangs in a forked child, where the parent's threads are gone.
-        openmp = None if _forked else self._openmp
-        parallel = rows.blocks >= (_PYTHON_THREADS_FROM_BLOCKS if openmp is None else _OPENMP_FROM_BLOCKS)
+        program, rows, team = self._program, self._rows, openmp()
+        parallel = rows.blocks >= (_PYTHON_THREADS_FROM_BLOCKS if team is None else _OPENMP_FROM_BLOCKS)
         threads = self._threads() if parallel else 1
         outputs = (0, 0, 0)
         if results is not None:
@@ -120,7 +128,7 @@ class CpuTable:
             outputs = (partials.data_ptr(), results.data_ptr(), results.stride(0))
         references = reference_fields(device_scalars) if device_scalars else ()
         job = program.pack(self._address, rows.count, rows.blocks, threads, *outputs, *scalars, *references)
-        if openmp is None and threads > 1:
+        if team is None and threads > 1:
             program.run_on_python_threads(job, threads)
         else:
-            program.run(job, openmp)
+            program.run(job, team)

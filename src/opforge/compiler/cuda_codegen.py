@@ -81,12 +81,12 @@ def generate_upload() -> str:
     target, words = Register(_GLOBAL, "%target"), Register("ptr", "%words")
     by_value = Register(f"ptr byval([{UPLOAD_WORDS} x i64]) align 8", words.name)
     with module.function("ptx_kernel void @upload", target, by_value) as f:
-        thread = _special(f, "tid")
+        thread = special(f, "tid")
         f.store(f.load("i64", f.offset(words, "i64", thread)), f.offset(target, "i64", thread))
     return str(module)
 
 
-def _special(f: Function, name: str) -> Register:
+def special(f: Function, name: str) -> Register:
     return f.cast("zext", f.call("i32", f"@llvm.nvvm.read.ptx.sreg.{name}.x"), "i64")
 
 
@@ -99,7 +99,7 @@ def _kept_slots(job: JobReader, row: Register) -> dict[Node, Register]:
 
 def _emit_prepare(job: JobReader) -> None:
     f = job.f
-    row = f.op("add", f.op("mul", _special(f, "ctaid"), THREADS), _special(f, "tid"))
+    row = f.op("add", f.op("mul", special(f, "ctaid"), THREADS), special(f, "tid"))
     with f.when(f.op("icmp slt", row, job.rows)):
         uniforms = job.uniforms(row)
         narrowed = job.narrow(uniforms)
@@ -110,7 +110,7 @@ def _emit_prepare(job: JobReader) -> None:
 
 def _emit_update(job: JobReader, tile: Tile) -> None:
     f = job.f
-    block, thread = _special(f, "ctaid"), _special(f, "tid")
+    block, thread = special(f, "ctaid"), special(f, "tid")
     row = job.row_of(block)
     broadcast = {node: lowering.literal(node, "float") for node in job.graph.broadcast if node.op == "constant"}
     for node, slot in _kept_slots(job, row).items():
@@ -147,11 +147,11 @@ def _emit_update(job: JobReader, tile: Tile) -> None:
 
 def _emit_fold(job: JobReader, tile: Tile) -> None:
     f = job.f
-    row = _special(f, "ctaid")
+    row = special(f, "ctaid")
     first, end = job.blocks_of(row, tile.block_size)
     for number, reduction in enumerate(job.graph.reductions.values()):
         total = f.variable(lowering.identity(reduction, "double"))
-        with f.loop(f.op("add", first, _special(f, "tid")), end, THREADS) as block:
+        with f.loop(f.op("add", first, special(f, "tid")), end, THREADS) as block:
             total.set(lowering.combine(f, reduction, total.get(), f.load("double", job.partial(number, block))))
         _reduce_block(f, reduction, total, f"@fold{number}", job.result(number, row))
 
@@ -160,8 +160,8 @@ def _reduce_block(f: Function, reduction: Reduction, total: Variable, name: str,
     """Combine every thread's total in a fixed order, with no atomics, and store it as a float64."""
     value = total.get()
     for distance in (16, 8, 4, 2, 1):
-        value = lowering.combine(f, reduction, value, _exchange(f, value, distance))
-    warps, thread = THREADS // _WARP, _special(f, "tid")
+        value = lowering.combine(f, reduction, value, exchange(f, value, distance))
+    warps, thread = THREADS // _WARP, special(f, "tid")
     f.module.add(f"{name} = internal addrspace(3) global [{warps} x {value.type}] undef, align 8")
     shared = Register("ptr addrspace(3)", name)
     with f.when(f.op("icmp eq", f.op("urem", thread, _WARP), 0)):
@@ -173,12 +173,12 @@ def _reduce_block(f: Function, reduction: Reduction, total: Variable, name: str,
         f.store(value if value.type == "double" else f.cast("fpext", value, "double"), target)
 
 
-def _exchange(f: Function, value: Register, distance: int) -> Register:
+def exchange(f: Function, value: Register, distance: int) -> Register:
     """The value held by the lane whose number differs in the bit `distance`."""
     if value.type == "double":
         halves = f.emit("<2 x float>", f"bitcast {value} to <2 x float>")
         for number, half in enumerate(f.lanes(halves)):
-            halves = f.emit(halves.type, f"insertelement {halves}, {_exchange(f, half, distance)}, i32 {number}")
+            halves = f.emit(halves.type, f"insertelement {halves}, {exchange(f, half, distance)}, i32 {number}")
         return f.emit("double", f"bitcast {halves} to double")
     everyone, lane_bit, last_lane = (constant("i32", number) for number in (-1, distance, _WARP - 1))
     return f.call("float", "@llvm.nvvm.shfl.sync.bfly.f32", everyone, value, lane_bit, last_lane)

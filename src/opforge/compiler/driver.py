@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import byref, c_char_p, c_int, c_uint, c_void_p
 
 _JIT_ERROR_LOG_BUFFER, _JIT_ERROR_LOG_BUFFER_SIZE = 5, 6
@@ -19,7 +19,7 @@ def _library() -> ctypes.CDLL:
     return library
 
 
-def _check(status: int, action: str, log: bytes = b"") -> None:
+def check(status: int, action: str, log: bytes = b"") -> None:
     if status:
         name = c_char_p()
         _library().cuGetErrorName(status, byref(name))
@@ -32,15 +32,15 @@ class Context:
 
     def __init__(self, index: int) -> None:
         library, device, self._handle = _library(), c_int(), c_void_p()
-        _check(library.cuInit(0), "start")
-        _check(library.cuDeviceGet(byref(device), index), f"find GPU {index}")
-        _check(library.cuDevicePrimaryCtxRetain(byref(self._handle), device), f"open GPU {index}")
+        check(library.cuInit(0), "start")
+        check(library.cuDeviceGet(byref(device), index), f"find GPU {index}")
+        check(library.cuDevicePrimaryCtxRetain(byref(self._handle), device), f"open GPU {index}")
         self._push, self._pop = library.cuCtxPushCurrent_v2, library.cuCtxPopCurrent_v2
         self._popped = byref(c_void_p())
 
     def __enter__(self) -> None:
         if status := self._push(self._handle):
-            _check(status, "select the GPU")
+            check(status, "select the GPU")
 
     def __exit__(self, *error: object) -> None:
         self._pop(self._popped)
@@ -51,10 +51,10 @@ def load(ptx: str, names: Sequence[str]) -> list[c_void_p]:
     module, log = c_void_p(), ctypes.create_string_buffer(4096)
     options = (c_int * 2)(_JIT_ERROR_LOG_BUFFER, _JIT_ERROR_LOG_BUFFER_SIZE)
     values = (c_void_p * 2)(ctypes.addressof(log), len(log))
-    _check(_library().cuModuleLoadDataEx(byref(module), ptx.encode(), 2, options, values), "load PTX", log.value)
+    check(_library().cuModuleLoadDataEx(byref(module), ptx.encode(), 2, options, values), "load PTX", log.value)
     kernels = [c_void_p() for _ in names]
     for kernel, name in zip(kernels, names, strict=True):
-        _check(_library().cuModuleGetFunction(byref(kernel), module, name.encode()), f"find {name}")
+        check(_library().cuModuleGetFunction(byref(kernel), module, name.encode()), f"find {name}")
     return kernels
 
 
@@ -62,13 +62,18 @@ def launch(kernel: c_void_p, blocks: int, threads: int, stream: int, *parameters
     pointers = (c_char_p * len(parameters))(*parameters)
     status = _library().cuLaunchKernel(kernel, blocks, 1, 1, threads, 1, 1, 0, stream, pointers, None)
     if status:
-        _check(status, "launch a kernel")
+        check(status, "launch a kernel")
+
+
+def bare_launch() -> Callable[..., int]:
+    """cuLaunchKernel without `argtypes`, whose conversions cost more than a small kernel takes to run."""
+    return _library()["cuLaunchKernel"]
 
 
 def pin(address: int, size: int) -> None:
     """Let every GPU read and write this host memory directly."""
     status = _library().cuMemHostRegister_v2(c_void_p(address), ctypes.c_size_t(size), _FOR_ALL_CONTEXTS)
-    _check(status, "pin host memory")
+    check(status, "pin host memory")
 
 
 def unpin(address: int) -> None:

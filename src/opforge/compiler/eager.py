@@ -52,7 +52,7 @@ def scalar_device(device: torch.device) -> torch.device:
     return torch.device("cpu") if device.type == "mps" else device
 
 
-def _apply(node: Node, values: dict[Node, Tensor]) -> Tensor:
+def apply(node: Node, values: dict[Node, Tensor]) -> Tensor:
     args = [values[arg] for arg in node.args]
     if node.op == "rounded":
         return args[0].to(node.detail).to(args[0].dtype)
@@ -93,7 +93,7 @@ def run(
             elif node.op == "index":
                 values[node] = (torch.arange(start, stop, device=device) >> node.detail) & _WORD
             else:
-                values[node] = _apply(node, values)
+                values[node] = apply(node, values)
         for name, node in graph.stores.items():
             tensors[name][start:stop].copy_(values[node])
         for parts, reduction in zip(totals, graph.reductions.values(), strict=True):
@@ -117,7 +117,7 @@ def _uniforms(graph: Graph, numbers: dict[str, float | Tensor], device: torch.de
     values: dict[Node, Tensor] = {}
     for node in graph.uniform:
         if node.args:
-            values[node] = _apply(node, values)
+            values[node] = apply(node, values)
             continue
         number = numbers[node.detail] if node.op == "input" else node.detail
         if isinstance(number, Tensor):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from opforge.compiler import backends, checks, cuda, driver, formats, llvm
-from opforge.compiler.cuda_codegen import THREADS, _exchange, _special
+from opforge.compiler.cuda_codegen import THREADS, exchange, special
 from opforge.compiler.ir import Function, Module, Register
 
 ACCESS_BYTES = 16
@@ -50,7 +50,7 @@ def warp_maximum(f: Function, lane: Register, share: Callable[[Register], Regist
     """The largest `share(lane)` of a warp, all of whose threads must get here."""
     value = share(lane)
     for distance in (16, 8, 4, 2, 1):
-        value = larger(f, value, _exchange(f, value, distance))
+        value = larger(f, value, exchange(f, value, distance))
     return value
 
 
@@ -59,7 +59,7 @@ def generate(body: Body, variant: Variant, pointers: int, numbers: int) -> str:
     job, module = Register(f"{{{', '.join(types)}}}", "%job"), Module()
     with module.function("ptx_kernel void @run", job, attributes="convergent") as f:
         count, *fields = (f.emit(type, f"extractvalue {job}, {number}") for number, type in enumerate(types))
-        index = f.op("add", f.op("mul", _special(f, "ctaid"), THREADS), _special(f, "tid"))
+        index = f.op("add", f.op("mul", special(f, "ctaid"), THREADS), special(f, "tid"))
         with f.when(f.op("icmp slt", index, count)):
             body(f, index, fields[:pointers], fields[pointers:], *variant)
     return str(module)

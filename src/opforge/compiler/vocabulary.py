@@ -21,7 +21,7 @@ def _refuse(what: str) -> NoReturn:
     raise TypeError(f"{what} is not supported in a rule. {_SUPPORTED}")
 
 
-def _node(operand: Operand, kind: Kind) -> Node:
+def node_of(operand: Operand, kind: Kind) -> Node:
     if isinstance(operand, Value):
         if operand.node.kind == "bool" and kind == "real":
             return where(operand, 1.0, 0.0).node
@@ -34,7 +34,7 @@ def _node(operand: Operand, kind: Kind) -> Node:
     return Node("constant", kind, True, detail=number)
 
 
-def _record(op: str, kind: Kind, *args: Node) -> Value:
+def record(op: str, kind: Kind, *args: Node) -> Value:
     return Value(Node(op, kind, all(arg.uniform for arg in args), args))
 
 
@@ -47,8 +47,8 @@ def _binary(op: str, *, swap: bool = False, compares: bool = False) -> Callable[
             kind = "bool"
         elif op == "shift_right":
             _refuse(">>")
-        args = _node(self, kind), _node(other, kind)
-        return _record(op, "bool" if compares else kind, *(args[::-1] if swap else args))
+        args = node_of(self, kind), node_of(other, kind)
+        return record(op, "bool" if compares else kind, *(args[::-1] if swap else args))
 
     return method
 
@@ -73,13 +73,13 @@ class Value:
     __ne__ = _binary("ne", compares=True)  # type: ignore[assignment]
 
     def __neg__(self) -> Value:
-        return _record("neg", "real", _node(self, "real"))
+        return record("neg", "real", node_of(self, "real"))
 
     def __abs__(self) -> Value:
-        return _record("abs", "real", _node(self, "real"))
+        return record("abs", "real", node_of(self, "real"))
 
     def __invert__(self) -> Value:
-        return _record("xor", "bool", _node(self, "bool"), _node(True, "bool"))
+        return record("xor", "bool", node_of(self, "bool"), node_of(True, "bool"))
 
     def __pow__(self, exponent: Operand) -> Value:
         if isinstance(exponent, Value) or self.node.uniform:
@@ -124,22 +124,22 @@ class Value:
 
 def real(operand: Operand) -> Value:
     """Return a number or a condition as a real value."""
-    return Value(_node(operand, "real"))
+    return Value(node_of(operand, "real"))
 
 
 def _scalar_power(base: Operand, exponent: Operand) -> Value:
-    power = _record("pow", "real", _node(base, "real"), _node(exponent, "real"))
+    power = record("pow", "real", node_of(base, "real"), node_of(exponent, "real"))
     if not power.node.uniform:
         _refuse("A power with a traced exponent, other than between scalars,")
     return power
 
 
 def sqrt(x: Operand) -> Value:
-    return _record("sqrt", "real", _node(x, "real"))
+    return record("sqrt", "real", node_of(x, "real"))
 
 
 def where(condition: Value, if_true: Operand, if_false: Operand) -> Value:
-    return _record("where", "real", _node(condition, "bool"), _node(if_true, "real"), _node(if_false, "real"))
+    return record("where", "real", node_of(condition, "bool"), node_of(if_true, "real"), node_of(if_false, "real"))
 
 
 def maximum(a: Operand, b: Operand) -> Value:
@@ -182,12 +182,12 @@ def rounded(x: Value, dtype: torch.dtype) -> Value:
 
 def dithered(x: Value, noise: Value) -> Value:
     """x rounded to bfloat16, away from zero if the bits dropped and noise's low 16 bits carry."""
-    return Value(Node("dithered", "real", False, (x.node, _node(noise, "word"))))
+    return Value(Node("dithered", "real", False, (x.node, node_of(noise, "word"))))
 
 
 def word(scalar: Value) -> Value:
     """A whole scalar in [0, 2**32) as a word."""
-    return _record("word", "word", scalar.node)
+    return record("word", "word", scalar.node)
 
 
 def element_index() -> tuple[Value, Value]:

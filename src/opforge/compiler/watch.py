@@ -58,13 +58,24 @@ def _works(make: Callable[[list[Tensor], Sequence[bool]], Watch]) -> bool:
         return False
 
 
-def _guard_watch(tensors: list[Tensor], read_only: Sequence[bool]) -> Watch:
+def same_layouts(tensors: Sequence[Tensor]) -> Callable[..., bool] | None:
+    """A test of whether its arguments are like these tensors, if this torch has one that works."""
+    return _guards(tensors) if _works(_guard_watch) else None
+
+
+def _guards(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """The test that torch.compile uses for the same purpose."""
     internals: Any = torch._C
     guards = internals._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    test: Callable[..., bool] = guards.check
+    return test
+
+
+def _guard_watch(tensors: list[Tensor], read_only: Sequence[bool]) -> Watch:
+    fits = _guards(tensors)
 
     def check(tensors: list[Tensor], known: array[int]) -> array[int] | None:
-        if not guards.check(*tensors):
+        if not fits(*tensors):
             return None
         current = addresses_of(tensors)
         return known if current == known else current

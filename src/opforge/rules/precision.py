@@ -25,18 +25,18 @@ def round_stochastically(values: dict[str, Value], *keys: Value) -> dict[str, Va
 
 def _noise(keys: tuple[Value, ...]) -> Iterator[Value]:
     # Two words of key, so that no two tensors or steps walk the same sequence from different starts.
-    outer, inner = _mix(word(keys[0]), 0x243F6A88), _mix(word(keys[0]), 0x13198A2E)
+    outer, inner = mix(word(keys[0]), 0x243F6A88), mix(word(keys[0]), 0x13198A2E)
     for key in keys[1:]:
-        outer, inner = _mix(outer ^ word(key), inner), _mix(inner + word(key), outer)
+        outer, inner = mix(outer ^ word(key), inner), mix(inner + word(key), outer)
     low, high = element_index()
-    bits = _mix(low + outer, inner + high * 0x9E3779B9)
+    bits = mix(low + outer, inner + high * 0x9E3779B9)
     while True:
         yield bits
         yield bits >> 16
-        bits = _mix(bits, outer)
+        bits = mix(bits, outer)
 
 
-def _mix(x: Value, key: Value | int) -> Value:
+def mix(x: Value, key: Value | int) -> Value:
     """A keyed permutation of words: MurmurHash3's finaliser, with the key added half way."""
     x = (x ^ (x >> 16)) * 0x85EBCA6B + key
     x = (x ^ (x >> 13)) * 0xC2B2AE35

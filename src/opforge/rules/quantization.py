@@ -11,7 +11,7 @@ import torch
 
 from opforge.compiler.groups.vocabulary import bits_of, from_bits, greater, group_max, lesser, multiply_add, position
 from opforge.compiler.vocabulary import Value, maximum, rounded, where
-from opforge.rules.precision import _mix
+from opforge.rules.precision import mix
 
 # Floats near this are 1 apart: adding it rounds to a whole number, ties to even, which is then the sum's low bits.
 _WHOLE, _WHOLE_BITS = 1.5 * 2**23, 0x4B400000
@@ -81,7 +81,7 @@ def fake_quantized(x: Value, levels: Value, symmetric: bool, noise: Value | None
 
 def noise_for(group: Value, first_key: Value, second_key: Value) -> Value:
     """A random word for each element, which depends only on its place and the keys."""
-    return _mix(position() + _mix(group ^ first_key, second_key), _mix(group + second_key, first_key))
+    return mix(position() + mix(group ^ first_key, second_key), mix(group + second_key, first_key))
 
 
 def _as_real(small_word: Value) -> Value:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
-import threading
 from collections.abc import Callable, Iterator
 
 from opforge.compiler import cores, cpu, formats, llvm
@@ -74,29 +73,15 @@ def prepare(graph: GroupGraph, groups: int, size: int) -> Callable[[list[int], t
     pointer, pack, count_threads = ctypes.c_void_p, job_packer(graph), cores.thread_counter()
     work = ctypes.CFUNCTYPE(None, pointer)(library.addresses["work"])
     per_task = -(-_TASK_ELEMENTS // size)
-    tasks, openmp = -(-groups // per_task), cpu._openmp()
+    tasks, openmp = -(-groups // per_task), cpu.openmp()
     parallel = openmp and ctypes.CFUNCTYPE(None, pointer, pointer, ctypes.c_uint, ctypes.c_uint)(openmp[0] or 0)
 
     def run(addresses: list[int], scalars: tuple[float, ...]) -> None:
         shared = ctypes.create_string_buffer(_HEADER + pack(groups, size, per_task, *addresses, *scalars))
         threads = min(count_threads(), tasks)
-        if parallel and threads > 1 and not cpu._forked:
+        if parallel and threads > 1 and cpu.openmp():
             parallel(library.addresses["work"], shared, threads, 0)
         else:
-            _on_python_threads(functools.partial(work, shared), threads if tasks >= _PYTHON_THREADS_FROM_TASKS else 1)
+            cpu.on_python_threads(lambda _: work(shared), threads if tasks >= _PYTHON_THREADS_FROM_TASKS else 1)
 
     return run
-
-
-def _on_python_threads(work: Callable[[], None], count: int) -> None:
-    helpers = []
-    try:
-        for _ in range(count - 1):
-            helper = threading.Thread(target=work)
-            helper.start()
-            helpers.append(helper)
-        work()
-    finally:
-        # Even after Ctrl-C: the helpers write to memory that the caller is about to let go of.
-        for helper in helpers:
-            helper.join()

@@ -58,8 +58,7 @@ def prepare(graph: GroupGraph, groups: int, size: int, index: int) -> Callable[[
         raise ValueError(f"{graph.name}: {groups} groups of {size} elements are too large for one launch")
     context, pack, major = driver.Context(index), job_packer(graph), torch.cuda.get_device_capability(index)[0]
     current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
-    # Without `argtypes`, whose conversions cost more than a small kernel takes to run.
-    launch = driver._library()["cuLaunchKernel"]
+    launch = driver.bare_launch()
     usual: list[c_void_p] = []
 
     def kernel_for(addresses: list[int]) -> c_void_p:
@@ -76,6 +75,6 @@ def prepare(graph: GroupGraph, groups: int, size: int, index: int) -> Callable[[
         # A thread that has not used the GPU yet has no context, and the driver then refuses the first try.
         if current_device() != index or launch(kernel, blocks, 1, 1, threads, 1, 1, 0, stream, job, None):
             with context:
-                driver._check(launch(kernel, blocks, 1, 1, threads, 1, 1, 0, stream, job, None), "launch a kernel")
+                driver.check(launch(kernel, blocks, 1, 1, threads, 1, 1, 0, stream, job, None), "launch a kernel")
 
     return run

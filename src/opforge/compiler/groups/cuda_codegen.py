@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from opforge.compiler import formats
-from opforge.compiler.cuda_codegen import _exchange, _special
+from opforge.compiler.cuda_codegen import exchange, special
 from opforge.compiler.groups.emitter import Group, Machine, Run
 from opforge.compiler.groups.graph import GroupGraph
 from opforge.compiler.groups.job import Job, job_type, read_job
@@ -99,8 +99,8 @@ def _emit_spread(f: Function, job: Job, schedule: Schedule, groups: _Groups) -> 
                 group.store_cells()
 
     per_block = schedule.runs * schedule.threads
-    low, total = f.op("mul", _special(f, "ctaid"), per_block), f.op("mul", job.groups, per_group)
-    first, is_whole = f.op("add", low, _special(f, "tid")), f.op("icmp sle", f.op("add", low, per_block), total)
+    low, total = f.op("mul", special(f, "ctaid"), per_block), f.op("mul", job.groups, per_group)
+    first, is_whole = f.op("add", low, special(f, "tid")), f.op("icmp sle", f.op("add", low, per_block), total)
     with f.when(is_whole):
         emit([locate(f.op("add", first, n * schedule.threads)) for n in range(schedule.runs)])
     with f.loop(f.select(is_whole, total, first), total, schedule.threads) as index:
@@ -108,8 +108,8 @@ def _emit_spread(f: Function, job: Job, schedule: Schedule, groups: _Groups) -> 
 
 
 def _emit_team(f: Function, job: Job, schedule: Schedule, groups: _Groups) -> None:
-    thread = f.op("add", f.op("mul", _special(f, "ctaid"), schedule.threads), _special(f, "tid"))
-    number, member = f.op("udiv", thread, schedule.team), f.op("urem", _special(f, "tid"), schedule.team)
+    thread = f.op("add", f.op("mul", special(f, "ctaid"), schedule.threads), special(f, "tid"))
+    number, member = f.op("udiv", thread, schedule.team), f.op("urem", special(f, "tid"), schedule.team)
     # Threads beyond the last group read it again and write nothing, because they must reach the barrier.
     group, is_real = groups(f.least(number, f.op("sub", job.groups, 1))), f.op("icmp slt", number, job.groups)
     starts, runs = _fetch_runs(group, schedule, f.op("mul", member, schedule.width))
@@ -122,7 +122,7 @@ def _emit_team(f: Function, job: Job, schedule: Schedule, groups: _Groups) -> No
 
 
 def _emit_streamed(f: Function, job: Job, schedule: Schedule, groups: _Groups) -> None:
-    group, member = groups(_special(f, "ctaid")), _special(f, "tid")
+    group, member = groups(special(f, "ctaid")), special(f, "tid")
     own, stride = f.op("mul", member, schedule.width), schedule.width * schedule.team * schedule.runs
     group.share()
     totals = [f.variable(formats.real_constant("float", -math.inf)) for _ in group.graph.maxima]
@@ -164,7 +164,7 @@ def _across_team(group: Group, schedule: Schedule, values: list[Register]) -> li
     values = [_across_lanes(group, value, min(schedule.team, _WARP)) for value in values]
     if warps <= 1:
         return values
-    slots, thread = schedule.threads // _WARP, _special(f, "tid")
+    slots, thread = schedule.threads // _WARP, special(f, "tid")
     f.module.add(f"@maxima = internal addrspace(3) global [{len(values) * slots} x float] undef, align 4")
     tables = [f.offset(Register("ptr addrspace(3)", "@maxima"), "float", n * slots) for n in range(len(values))]
     warp = f.op("udiv", thread, _WARP)
@@ -178,5 +178,5 @@ def _across_team(group: Group, schedule: Schedule, values: list[Register]) -> li
 
 def _across_lanes(group: Group, value: Register, lanes: int) -> Register:
     for bit in range(lanes.bit_length() - 1):
-        value = group.larger(value, _exchange(group.f, value, 1 << bit))
+        value = group.larger(value, exchange(group.f, value, 1 << bit))
     return value

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from opforge.compiler.eager import _apply
+from opforge.compiler.eager import apply
 from opforge.compiler.graph import Node
 from opforge.compiler.groups.graph import Format, GroupGraph, Packed, Place
 
@@ -63,7 +63,7 @@ def run(graph: GroupGraph, groups: int, size: int, tensors: Sequence[Tensor], sc
             elif node.op in _OPERATIONS:
                 values[node] = _OPERATIONS[node.op](*(values[arg] for arg in node.args))
             else:
-                values[node] = _apply(node, values)
+                values[node] = apply(node, values)
             for arg in set(node.args) - results:
                 if last_reader[arg] is node:
                     del values[arg]

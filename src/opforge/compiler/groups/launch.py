@@ -83,10 +83,8 @@ class GroupCall:
         run = _loose_plan(op, work, tensors) if work.size % work.graph.granule else _Plan(op, work, tensors).run
         if len(_plans) >= _MOST_KEYS:
             forget_plans()
-        if watch._works(watch._guard_watch):
-            internals: Any = torch._C
-            guards = internals._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-            _plans[self, op, options, tensors[0].shape] = [(guards.check, run), *known][:_MOST_PLANS_PER_KEY]
+        if test := watch.same_layouts(tensors):
+            _plans[self, op, options, tensors[0].shape] = [(test, run), *known][:_MOST_PLANS_PER_KEY]
         return run(tensors, scalars)
 
 
