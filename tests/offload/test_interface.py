@@ -203,20 +203,20 @@ def test_a_fast_gpu_takes_more_than_a_slow_one(monkeypatch):
     assert shares[0] < 0.2 < 0.6 < shares[1]
 
 
-def _in_the_third_bucket(monkeypatch, act):
-    original, calls = pipeline.Pipeline._step_on_cores, iter(range(1000))
+def _in_the_second_bucket(monkeypatch, act, stage="_step_on_cores"):
+    original, calls = getattr(pipeline.Pipeline, stage), iter(range(1000))
 
-    def step(self, fetched):
-        if next(calls) == 2:
+    def step(*arguments):
+        if next(calls) == 1:
             act()
-        return original(self, fetched)
+        return original(*arguments)
 
-    monkeypatch.setattr(pipeline.Pipeline, "_step_on_cores", step)
+    monkeypatch.setattr(pipeline.Pipeline, stage, step)
 
 
 def test_ctrl_c_waits_for_the_end_of_the_step(gpu, monkeypatch):
     offloaded, plain = two(gpu)
-    _in_the_third_bucket(monkeypatch, lambda: signal.raise_signal(signal.SIGINT))
+    _in_the_second_bucket(monkeypatch, lambda: signal.raise_signal(signal.SIGINT))
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
@@ -227,9 +227,10 @@ def test_ctrl_c_waits_for_the_end_of_the_step(gpu, monkeypatch):
     assert_same(snapshot(offloaded), snapshot(plain))
 
 
-def test_half_a_step_cannot_be_continued_or_saved(gpu, monkeypatch):
+@pytest.mark.parametrize("stage", ["_fetch", "_step_on_cores", "_step_on_gpu"])
+def test_half_a_step_cannot_be_continued_or_saved(gpu, stage, monkeypatch):
     offloaded, plain = two(gpu)
-    _in_the_third_bucket(monkeypatch, lambda: 1 / 0)
+    _in_the_second_bucket(monkeypatch, lambda: 1 / 0, stage)
     with pytest.raises(ZeroDivisionError):
         offloaded.step()
     for use in (offloaded.step, offloaded.state_dict, lambda: pickle.dumps(offloaded)):

@@ -2,7 +2,9 @@
 
 import gc
 import random
+import threading
 from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import pytest
 import torch
@@ -20,8 +22,9 @@ class Event:
         return self.done
 
     def synchronize(self):
-        while not self.done:
-            self.queue.advance()
+        with self.queue.gpu.lock:
+            while not self.done:
+                self.queue.advance()
 
 
 class Queue:
@@ -52,6 +55,12 @@ class Current(Queue):
         work()
 
 
+class AtOnce:
+    def submit(self, work, *arguments):
+        (future := Future()).set_result(work(*arguments))
+        return future
+
+
 class Simulated:
     """A link to a "GPU" whose tensors are on the CPU. With `haste` 0 a queue runs only when something waits for it."""
 
@@ -60,10 +69,16 @@ class Simulated:
     def __init__(self, haste=0.0, seed=0, pins=True):
         self.haste, self.random, self.pins = haste, random.Random(seed), pins
         self.queues, self._current, self.allocated = [], Current(self), []
+        self.lock = threading.RLock()
 
     def drift(self):
-        while (busy := [queue for queue in self.queues if queue.pending]) and self.random.random() < self.haste:
-            self.random.choice(busy).advance()
+        with self.lock:
+            while (busy := [queue for queue in self.queues if queue.pending]) and self.random.random() < self.haste:
+                self.random.choice(busy).advance()
+
+    def new_clerk(self):
+        """A real thread would make a hasty run unrepeatable."""
+        return AtOnce() if self.haste else ThreadPoolExecutor(1)
 
     def new_queue(self):
         self.queues.append(Queue(self))

@@ -25,6 +25,8 @@ _LOCAL_RANK_COUNTS = (
 
 
 _dedicated: ContextVar[int] = ContextVar("dedicated", default=0)
+_spares_one: ContextVar[bool] = ContextVar("spares one", default=False)
+_SPARE_FROM = 8
 
 
 @contextmanager
@@ -42,6 +44,16 @@ def on_cores(cores: Sequence[int]) -> Iterator[None]:
         os.sched_setaffinity(0, before)
 
 
+@contextmanager
+def sparing_a_core() -> Iterator[None]:
+    """Launches that are prepared in here leave a core to another thread, if there are many."""
+    token = _spares_one.set(True)
+    try:
+        yield
+    finally:
+        _spares_one.reset(token)
+
+
 def thread_counter() -> Callable[[], int]:
     """Read the environment, and return a cheap function that gives the count for one launch."""
     if setting := os.environ.get("OPFORGE_THREADS"):
@@ -52,6 +64,7 @@ def thread_counter() -> Callable[[], int]:
         return lambda: dedicated
     ranks = _local_ranks()
     share = _share(ranks)
+    share -= _spares_one.get() and share >= _SPARE_FROM
     if os.environ.get("OMP_NUM_THREADS") == "1" and ranks > 1:
         # torchrun's default, meant only to keep the ranks from oversubscribing the machine.
         return lambda: share

@@ -6,6 +6,7 @@ The tests put a simulated GPU behind the same interface, and run its queues in e
 from __future__ import annotations
 
 from collections.abc import Callable
+from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any, Protocol
 
 import torch
@@ -48,6 +49,10 @@ class Link:
     def new_queue(self) -> Queue:
         # Our kernels are short, and a copy is waiting behind each.
         return Queue(torch.cuda.Stream(self.device, priority=-1))
+
+    def new_clerk(self) -> Executor:
+        """A thread that fills the queues while the caller's computes."""
+        return ThreadPoolExecutor(1, "opforge-offload", torch.cuda.set_device, (self.device,))
 
     def current(self) -> Queue:
         """The queue on which the caller's own work runs. It is the same object for the same stream."""

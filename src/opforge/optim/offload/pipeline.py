@@ -2,20 +2,22 @@
 
 For the cores, weights and gradients come to the host. For the GPU, the state goes to it. Both run the same graph and
 get the same bits, so where they meet is left to their speeds. Each slot is a buffer with a queue of its own, whose
-order is all that protects the buffer.
+order is all that protects the buffer. A clerk thread fills the queues, so that the cores go straight from one bucket to
+the next.
 """
 
 from __future__ import annotations
 
 import itertools
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from concurrent import futures
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from opforge.compiler import CallSite, Graph
+from opforge.compiler import CallSite, Graph, Launch, sparing_a_core
 from opforge.optim.offload.buckets import Bucket
 from opforge.optim.offload.link import Event, Link, Queue, copy_all
 from opforge.storage.pinning import Block
@@ -41,16 +43,13 @@ def _offsets(count: int, dtypes: Sequence[torch.dtype]) -> list[int]:
     return list(itertools.accumulate(sizes, initial=0))
 
 
-def _slot_bytes(count: int, dtypes: Sequence[torch.dtype]) -> int:
-    return _offsets(count, dtypes)[-1]
+def _most_bytes(contents: Iterable[tuple[int, Sequence[torch.dtype]]]) -> int:
+    return max((_offsets(count, dtypes)[-1] for count, dtypes in contents), default=0)
 
 
-class _Slot:
-    def __init__(self, queue: Queue) -> None:
-        self.queue, self._site = queue, CallSite()
-
-    def update(self, job: Job, operands: list[Tensor]) -> None:
-        self._site.prepare(job.graph, operands)(job.scalars)
+class _Slot(NamedTuple):
+    queue: Queue
+    site: CallSite
 
 
 def _carve(memory: Tensor, count: int, dtypes: Sequence[torch.dtype]) -> list[Tensor]:
@@ -61,25 +60,25 @@ def _carve(memory: Tensor, count: int, dtypes: Sequence[torch.dtype]) -> list[Te
 class _Fetched(NamedTuple):
     job: Job
     slot: int
-    operands: list[Tensor]
+    launch: Launch
     weights: list[Tensor]
     arrived: Event
 
 
 class Pipeline:
     def __init__(self, link: Link) -> None:
-        self._link = link
-        self._host_slots = [_Slot(link.new_queue()) for _ in range(HOST_SLOTS)]
-        self._gpu_slots = [_Slot(link.new_queue()) for _ in range(GPU_SLOTS)]
+        self._link, self._clerk = link, link.new_clerk()
+        self._host_slots = [_Slot(link.new_queue(), CallSite()) for _ in range(HOST_SLOTS)]
+        self._gpu_slots = [_Slot(link.new_queue(), CallSite()) for _ in range(GPU_SLOTS)]
         self._ring, self._host_memory = Block(0), list[Tensor]()
 
     def reserve(self, jobs: Sequence[Job]) -> list[Tensor]:
         """Make room for the jobs. The result, for `run`, is the GPU's buffers: it has them only during a step."""
-        size = max((_slot_bytes(job.bucket.size, job.bucket.travelling_dtypes) for job in jobs), default=0)
+        size = _most_bytes({(job.bucket.size, job.bucket.travelling_dtypes) for job in jobs})
         if size * HOST_SLOTS > self._ring.size:
             self._ring = self._link.allocate(size * HOST_SLOTS)
             self._host_memory = [self._ring.tensor(torch.uint8, size, number * size) for number in range(HOST_SLOTS)]
-        size = max((_slot_bytes(job.bucket.size, job.bucket.dtypes) for job in jobs if job.suits_gpu), default=0)
+        size = _most_bytes({(job.bucket.size, job.bucket.dtypes) for job in jobs if job.suits_gpu})
         if not size or len(jobs) <= HOST_SLOTS:
             return []
         return [torch.empty(size, dtype=torch.uint8, device=self._link.device) for _ in self._gpu_slots]
@@ -87,51 +86,61 @@ class Pipeline:
     def run(self, jobs: Sequence[Job], gpu_memory: list[Tensor]) -> None:
         """Return when all is done, on the host and on the GPU."""
         self._link.current().mark().synchronize()
-        waiting, free = deque(jobs), deque(range(HOST_SLOTS))
-        fetched: deque[_Fetched] = deque()
-        lent: deque[Event] = deque()
-        turns = itertools.cycle(zip(self._gpu_slots, gpu_memory, strict=False))
+        # Only the clerk touches these.
+        waiting, lent = deque(jobs), deque[Event]()
+        gpu_slots = itertools.cycle(zip(self._gpu_slots, gpu_memory, strict=False))
+
+        # A thread does not inherit the mode, and what was made in it can be written only in it.
+        @torch.inference_mode(torch.is_inference_mode_enabled())
+        def turn(slot: int, stepped: _Fetched | None) -> _Fetched | None:
+            if stepped:
+                self._host_slots[slot].queue.submit(lambda: copy_all(stepped.job.bucket.weights, stepped.weights))
+            fetched = self._fetch(waiting.popleft(), slot) if waiting else None
+            while lent and lent[0].query():
+                lent.popleft()
+            while gpu_memory and waiting and waiting[-1].suits_gpu and len(lent) < _GPU_AHEAD:
+                lent.append(self._step_on_gpu(waiting.pop(), *next(gpu_slots)))
+            return fetched
+
+        turns = deque(self._clerk.submit(turn, slot, None) for slot in range(HOST_SLOTS))
         try:
-            while waiting or fetched:
-                while waiting and free:
-                    fetched.append(self._fetch(waiting.popleft(), free.popleft()))
-                while lent and lent[0].query():
-                    lent.popleft()
-                while gpu_memory and waiting and waiting[-1].suits_gpu and len(lent) < _GPU_AHEAD:
-                    lent.append(self._step_on_gpu(waiting.pop(), *next(turns)))
-                free.append(self._step_on_cores(fetched.popleft()))
+            while turns:
+                if fetched := turns.popleft().result():
+                    self._step_on_cores(fetched)
+                    turns.append(self._clerk.submit(turn, fetched.slot, fetched))
         finally:
             # Also after an error: the buffers are about to be freed.
+            futures.wait(turns)
             for slot in (*self._host_slots, *self._gpu_slots):
                 slot.queue.mark().synchronize()
 
     def _fetch(self, job: Job, slot: int) -> _Fetched:
-        bucket, queue = job.bucket, self._host_slots[slot].queue
-        buffers = _carve(self._host_memory[slot], bucket.size, job.bucket.travelling_dtypes)
+        bucket, (queue, site) = job.bucket, self._host_slots[slot]
+        buffers = _carve(self._host_memory[slot], bucket.size, bucket.travelling_dtypes)
         weights, parked = bucket.pieces(buffers[0]), bucket.parked_gradient()
         targets = weights + (bucket.pieces(buffers[1]) if parked is None else [])
         queue.submit(lambda: copy_all(targets, bucket.weights + bucket.gradients))
-        operands = [buffers[0], buffers[1] if parked is None else parked, *bucket.state()]
-        return _Fetched(job, slot, operands, weights, queue.mark())
+        with sparing_a_core():
+            launch = site.prepare(job.graph, [buffers[0], buffers[1] if parked is None else parked, *bucket.state()])
+        return _Fetched(job, slot, launch, weights, queue.mark())
 
-    def _step_on_cores(self, fetched: _Fetched) -> int:
-        slot = self._host_slots[fetched.slot]
-        fetched.arrived.synchronize()
+    def _step_on_cores(self, fetched: _Fetched) -> None:
+        # Unlike waiting, asking does not hand the interpreter to the clerk.
+        if not fetched.arrived.query():
+            fetched.arrived.synchronize()
         with torch.profiler.record_function("opforge: step a bucket on the cores"):
-            slot.update(fetched.job, fetched.operands)
-        slot.queue.submit(lambda: copy_all(fetched.job.bucket.weights, fetched.weights))
-        return fetched.slot
+            fetched.launch(fetched.job.scalars)
 
     def _step_on_gpu(self, job: Job, slot: _Slot, memory: Tensor) -> Event:
         bucket = job.bucket
-        weights, gradient, *staged = operands = _carve(memory, bucket.size, job.bucket.dtypes)
+        weights, gradient, *staged = operands = _carve(memory, bucket.size, bucket.dtypes)
         pieces, state, parked = bucket.pieces(weights), bucket.state(), bucket.parked_gradient()
 
         def work() -> None:
             copy_all(staged, state)
             copy_all(*((bucket.pieces(gradient), bucket.gradients) if parked is None else ([gradient], [parked])))
             copy_all(pieces, bucket.weights)
-            slot.update(job, operands)
+            slot.site.prepare(job.graph, operands)(job.scalars)
             copy_all(bucket.weights, pieces)
             copy_all(state, staged)
 
