@@ -197,6 +197,7 @@ def test_activation_checkpointing_keeps_the_dropout(device, checkpointed, invert
 
 @pytest.mark.slow
 @pytest.mark.engine
+@pytest.mark.skipif(not processes.deepspeed_is_at_least("0.20.3"), reason="its checkpointing needs a GPU's streams")
 def test_zero3_with_deepspeeds_own_checkpointing():
     assert processes.launch("torchrun", 2, "train_bert_blocks.py").stdout.count("the weights agree") == 2
 
