@@ -51,7 +51,8 @@ def main():
     transformers.logging.set_verbosity_error()
     print("Compilers on PATH:", ", ".join(filter(shutil.which, ("gcc", "c++", "clang", "nvcc", "ninja"))) or "none")
 
-    rows = texts.rows(parser, arguments.text, arguments.model, LENGTH, BATCH)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
+    rows = texts.rows(parser, arguments.text, tokenizer, LENGTH, BATCH)
     model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model)
     sample = rows[:: max(1, len(rows) // 16)][:16]
 

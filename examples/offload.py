@@ -40,10 +40,10 @@ def parse_arguments():
 
 
 def last_checkpoint(folder):
-    """The Trainer writes this file last, so a checkpoint without it was cut short."""
+    """Its step and path. The Trainer writes this file last, so a checkpoint without it was cut short."""
     whole = [path.parent for path in folder.glob("checkpoint-*/trainer_state.json")]
-    numbered = {int(number): path for path in whole if (number := path.name.partition("-")[2]).isdecimal()}
-    return str(numbered[max(numbered)]) if numbered else None
+    numbered = {int(number): str(path) for path in whole if (number := path.name.partition("-")[2]).isdecimal()}
+    return max(numbered.items(), default=(0, None))
 
 
 def main():
@@ -63,7 +63,8 @@ def main():
         parser.error(f"cannot load the model {arguments.model!r}: {error}")
     if arguments.length > (longest := getattr(config, "max_position_embeddings", arguments.length)):
         parser.error(f"--length is {arguments.length}, and this model takes {longest} tokens at most")
-    rows = texts.rows(parser, text, arguments.model, arguments.length, arguments.batch)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
+    rows = texts.rows(parser, text, tokenizer, arguments.length, arguments.batch)
     model = transformers.AutoModelForCausalLM.from_pretrained(
         arguments.model, dtype=torch.bfloat16 if has_bfloat16 else torch.float32
     )
@@ -89,13 +90,14 @@ def main():
         model,
         settings,
         train_dataset=[{"input_ids": row, "labels": row} for row in rows],
-        processing_class=transformers.AutoTokenizer.from_pretrained(arguments.model),
+        processing_class=tokenizer,
         data_collator=transformers.default_data_collator,
         optimizer_cls_and_kwargs=(AdamW, options),
     )
-    if checkpoint := last_checkpoint(arguments.output):
-        if int(checkpoint.rpartition("-")[2]) >= arguments.steps:
-            parser.error(f"{checkpoint!r} has reached --steps already: raise it, or choose another --output")
+    reached, checkpoint = last_checkpoint(arguments.output)
+    if reached >= arguments.steps:
+        parser.error(f"{checkpoint!r} has reached --steps already: raise it, or choose another --output")
+    if checkpoint:
         print(f"Resuming from {checkpoint!r}")
     trainer.train(resume_from_checkpoint=checkpoint)
     trainer.save_model()

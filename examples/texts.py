@@ -22,12 +22,11 @@ def read(parser, path):
         parser.error(f"{str(path)!r} is not UTF-8 or UTF-16 text: {error}")
 
 
-def rows(parser, text, model, length, batch):
+def rows(parser, text, tokenizer, length, batch):
     """The text's tokens, in rows of one length."""
     import torch
-    import transformers
 
-    tokens = transformers.AutoTokenizer.from_pretrained(model)(text, verbose=False)["input_ids"]
+    tokens = tokenizer(text, verbose=False)["input_ids"]
     if len(tokens) < length * batch:
         parser.error(f"the text has {len(tokens)} tokens, and one batch needs {length * batch}")
     return torch.tensor(tokens[: len(tokens) // length * length]).view(-1, length)

@@ -3,6 +3,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from opforge.compiler import cpu, llvm
+from opforge.compiler.groups import forget_plans
 from opforge.ops.calls import site_for
 
 settings.register_profile(
@@ -39,6 +40,7 @@ def pytest_runtest_setup(item):
 def _fresh_start():
     torch.manual_seed(0)
     site_for.cache_clear()
+    forget_plans()
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import torch
 from support.numerics import assert_same
 
 from opforge.compiler import cpu, llvm
-from opforge.compiler.groups import GroupCall, Layout, Packed, Work, cuda, cuda_codegen, forget_plans, trace_groups
+from opforge.compiler.groups import GroupCall, Layout, Packed, Work, cuda, cuda_codegen, trace_groups
 from opforge.compiler.groups import cpu as group_cpu
 from opforge.compiler.groups.emitter import Machine
 from opforge.compiler.groups.vocabulary import group_max
@@ -23,11 +23,6 @@ KERNELS = {
     "integers": quantizer_graphs.quantize(torch.float16, quantizer_graphs.Integers(4, False), True, torch.float16),
     "floats": quantizer_graphs.dequantize_chosen_floats(SmallFloat(4, 7), torch.bfloat16),
 }
-
-
-@pytest.fixture(autouse=True)
-def _new_plans():
-    forget_plans()
 
 
 def _centre(group, x, top):

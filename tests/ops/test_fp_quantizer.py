@@ -11,15 +11,9 @@ from support.numerics import assert_same
 from support.quantization import FLOAT_FORMATS, assert_float_quantized, awkward_groups
 
 from opforge import ops
-from opforge.compiler.groups import forget_plans
 
 op = ops.load("fp_quantizer")
 each_format = pytest.mark.parametrize("format", FLOAT_FORMATS.values(), ids=FLOAT_FORMATS)
-
-
-@pytest.fixture(autouse=True)
-def _new_plans():
-    forget_plans()
 
 
 def _quantize(x, size, format, stochastic=False):

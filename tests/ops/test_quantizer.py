@@ -14,7 +14,6 @@ from support.quantization import assert_fed_back, assert_quantized, awkward_grou
 
 from opforge import ops
 from opforge.compiler import backends
-from opforge.compiler.groups import forget_plans
 
 op = ops.load("quantizer")
 KINDS = [op.Symmetric, op.Asymmetric]
@@ -22,11 +21,6 @@ FORMATS = [(bits, kind) for bits in (8, 4) for kind in KINDS]
 # On a GPU these take every schedule: part of a warp, several warps, a whole block, and streaming.
 SIZES = [1, 2, 7, 8, 30, 64, 100, 264, 1000, 4099, 8000, 16384, 40008]
 each_format = pytest.mark.parametrize(("bits", "kind"), FORMATS)
-
-
-@pytest.fixture(autouse=True)
-def _new_plans():
-    forget_plans()
 
 
 def _round_trip(x, groups, bits, kind):

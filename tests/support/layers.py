@@ -7,7 +7,7 @@ import math
 import pytest
 import torch
 
-from opforge.compiler import cpu, flat, llvm
+from opforge.compiler import cpu, cuda_codegen, flat, llvm
 from opforge.compiler.ir import Module, Register
 from opforge.ops import attention as kernels
 
@@ -101,7 +101,7 @@ def _launch_on_the_cpu(body, variant, count, tensors, numbers):
 
 def _maximum_of_all_lanes(f, lane, share):
     top = f.variable(share(lane))
-    with f.loop(0, flat.WARP) as other:
+    with f.loop(0, cuda_codegen.WARP) as other:
         top.set(flat.larger(f, top.get(), share(other)))
     return top.get()
 

@@ -35,8 +35,7 @@ def describe(device: torch.device) -> str:
 
 def program_for(graph: Graph, dtypes: tuple[torch.dtype, ...], device: torch.device) -> Program | None:
     """Return the compiled program, or None if the eager backend has to do the work."""
-    if reason := reason_for_eager(device):
-        announce_eager(device, reason)
+    if chooses_eager(device):
         return None
     if torch.float64 in dtypes:
         announce_eager(device, "float64 tensors are not compiled")
@@ -47,6 +46,13 @@ def program_for(graph: Graph, dtypes: tuple[torch.dtype, ...], device: torch.dev
 def compiles(graph: Graph, dtypes: tuple[torch.dtype, ...], device: torch.device) -> bool:
     """Compile ahead of the first launch, and return whether that is possible."""
     return program_for(graph, dtypes, device) is not None
+
+
+def chooses_eager(device: torch.device) -> bool:
+    """Whether nothing can be compiled for the device. If so, this says why, once."""
+    if reason := reason_for_eager(device):
+        announce_eager(device, reason)
+    return bool(reason)
 
 
 @functools.cache

@@ -14,8 +14,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from opforge.compiler import flat, formats
-from opforge.compiler.flat import ACCESS_BYTES, WARP
+from opforge.compiler import flat, formats, lowering
+from opforge.compiler.cuda_codegen import WARP
+from opforge.compiler.flat import ACCESS_BYTES
 from opforge.compiler.ir import Function, Register, i64, vector
 
 GROUP = 8
@@ -117,7 +118,7 @@ def _level(f: Function, index: Register, tensors: list[Register], numbers: list[
         return top.get()
 
     top = flat.warp_maximum(f, lane, share)
-    is_large = f.op("fcmp ogt", f.call("float", "@llvm.fabs.f32", top), large)
+    is_large = f.op("fcmp ogt", lowering.intrinsic(f, "fabs", top), large)
     with f.loop(lane, padded, WARP) as column:
         value = read(f.least(column, f.op("sub", length, 1)))
         value = flat.larger(f, f.select(is_large, f.op("fsub", value, top), value), masked)

@@ -19,10 +19,10 @@ from opforge.compiler.ir import Function, Module, Register, Variable, constant
 from opforge.compiler.job import ADDRESSES, FIRST_BLOCK, SIZE, JobReader, job_type
 
 THREADS = 256
+WARP = 32
 UPLOAD_WORDS = 500
 """How much of a table fits in the 4 KiB of a launch's parameters."""
 
-_WARP = 32
 _ACCESS_BYTES = 16
 _TILES = {1: (4, 2), 2: (1, 2), 3: (1, 1), 4: (1, 1)}
 """Vectors and repeats, by the number of tensors that a rule reads. Measured on Hopper."""
@@ -161,11 +161,11 @@ def _reduce_block(f: Function, reduction: Reduction, total: Variable, name: str,
     value = total.get()
     for distance in (16, 8, 4, 2, 1):
         value = lowering.combine(f, reduction, value, exchange(f, value, distance))
-    warps, thread = THREADS // _WARP, special(f, "tid")
+    warps, thread = THREADS // WARP, special(f, "tid")
     f.module.add(f"{name} = internal addrspace(3) global [{warps} x {value.type}] undef, align 8")
     shared = Register("ptr addrspace(3)", name)
-    with f.when(f.op("icmp eq", f.op("urem", thread, _WARP), 0)):
-        f.store(value, f.offset(shared, value.type, f.op("udiv", thread, _WARP)))
+    with f.when(f.op("icmp eq", f.op("urem", thread, WARP), 0)):
+        f.store(value, f.offset(shared, value.type, f.op("udiv", thread, WARP)))
     f.call("void", "@llvm.nvvm.barrier0")
     with f.when(f.op("icmp eq", thread, 0)):
         for warp in range(1, warps):
@@ -180,5 +180,5 @@ def exchange(f: Function, value: Register, distance: int) -> Register:
         for number, half in enumerate(f.lanes(halves)):
             halves = f.emit(halves.type, f"insertelement {halves}, {exchange(f, half, distance)}, i32 {number}")
         return f.emit("double", f"bitcast {halves} to double")
-    everyone, lane_bit, last_lane = (constant("i32", number) for number in (-1, distance, _WARP - 1))
+    everyone, lane_bit, last_lane = (constant("i32", number) for number in (-1, distance, WARP - 1))
     return f.call("float", "@llvm.nvvm.shfl.sync.bfly.f32", everyone, value, lane_bit, last_lane)

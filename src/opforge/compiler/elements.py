@@ -6,7 +6,7 @@ import torch
 
 from opforge.compiler import formats, lowering
 from opforge.compiler.graph import Node
-from opforge.compiler.ir import Register, Variable, vector
+from opforge.compiler.ir import Register, Variable, constants, vector
 from opforge.compiler.job import JobReader
 from opforge.compiler.lowering import Values
 
@@ -65,7 +65,7 @@ class Elements:
             # A vector starts at a multiple of its width, so its lanes share their high word.
             first = f.splat(f.cast("trunc", f.op("lshr", start, node.detail), "i32"), lanes)
             for part, values in enumerate(inputs):
-                offsets = Register(first.type, f"<{', '.join(f'i32 {n}' for n in range(part, width, parts))}>")
+                offsets = constants(range(part, width, parts))
                 values[node] = f.op("or", first, offsets) if node.detail == 0 and width > 1 else first
         return inputs
 

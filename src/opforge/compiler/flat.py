@@ -15,7 +15,6 @@ from opforge.compiler.cuda_codegen import THREADS, exchange, special
 from opforge.compiler.ir import Function, Module, Register
 
 ACCESS_BYTES = 16
-WARP = 32
 
 Body = Callable[..., None]
 """Emits one thread's work, given the function, the index, the pointers, the numbers and then the variant's items."""
@@ -24,11 +23,7 @@ Variant = tuple[Hashable, ...]
 
 def runs_on(tensor: Tensor) -> bool:
     """Whether there are kernels for this tensor's device and dtype."""
-    if not tensor.is_cuda or tensor.dtype not in formats.STORAGE_TYPES:
-        return False
-    if reason := backends.reason_for_eager(tensor.device):
-        backends.announce_eager(tensor.device, reason)
-    return not reason
+    return tensor.is_cuda and tensor.dtype in formats.STORAGE_TYPES and not backends.chooses_eager(tensor.device)
 
 
 def is_dense(tensor: Tensor, layout: torch.memory_format = torch.contiguous_format) -> bool:

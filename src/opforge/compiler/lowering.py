@@ -49,9 +49,9 @@ def _lower(f: Function, node: Node, args: list[Register], native_half: bool) -> 
         case "neg":
             return f.emit(args[0].type, f"fneg {args[0]}")
         case "abs":
-            return _intrinsic(f, "fabs", args[0])
+            return intrinsic(f, "fabs", args[0])
         case "sqrt":
-            return _intrinsic(f, "sqrt", args[0])
+            return intrinsic(f, "sqrt", args[0])
         case "where":
             return f.select(*args)
         case "word":
@@ -69,10 +69,10 @@ def _lower(f: Function, node: Node, args: list[Register], native_half: bool) -> 
     return f.op(opcodes[node.op], args[0], args[1])
 
 
-def _intrinsic(f: Function, name: str, value: Register) -> Register:
+def intrinsic(f: Function, name: str, value: Register, *others: Register) -> Register:
     width = width_of(value.type)
     suffix = (f"v{width}" if width > 1 else "") + {"float": "f32", "double": "f64"}[element_of(value.type)]
-    return f.call(value.type, f"@llvm.{name}.{suffix}", value)
+    return f.call(value.type, f"@llvm.{name}.{suffix}", value, *others)
 
 
 def combine(f: Function, reduction: Reduction, a: Register, b: Register) -> Register:
@@ -91,7 +91,7 @@ def _define_power(module: Module) -> None:
     base, exponent = Register("double", "%base"), Register("double", "%exponent")
     zero, one, huge = (formats.real_constant("double", value) for value in (0.0, 1.0, 2.0**62))
     with module.function("internal double @power", base, exponent) as f:
-        size = _intrinsic(f, "fabs", exponent)
+        size = intrinsic(f, "fabs", exponent)
         size = f.select(f.op("fcmp olt", size, huge), size, huge)
         whole = f.variable(f.cast("fptosi", size, "i64"))
         fraction = f.variable(f.op("fsub", size, f.cast("sitofp", whole.get(), "double")))
@@ -103,7 +103,7 @@ def _define_power(module: Module) -> None:
             whole.set(f.op("lshr", whole.get(), 1))
         factor.set(base)
         with f.repeat_while(lambda: f.op("fcmp ogt", fraction.get(), zero)):
-            factor.set(_intrinsic(f, "sqrt", factor.get()))
+            factor.set(intrinsic(f, "sqrt", factor.get()))
             doubled = f.op("fadd", fraction.get(), fraction.get())
             is_set = f.op("fcmp oge", doubled, one)
             result.set(f.op("fmul", result.get(), f.select(is_set, factor.get(), one)))

@@ -12,13 +12,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from opforge.compiler import formats
-from opforge.compiler.cuda_codegen import exchange, special
+from opforge.compiler.cuda_codegen import WARP, exchange, special
 from opforge.compiler.groups.emitter import Group, Machine, Run
 from opforge.compiler.groups.graph import GroupGraph
 from opforge.compiler.groups.job import Job, job_type, read_job
 from opforge.compiler.ir import Function, Module, Register, i64
 
-_WARP = 32
 _ACCESS_BITS = 128
 # Measured on Hopper.
 _THREADS = 128
@@ -160,15 +159,15 @@ def _largest_terms(group: Group, runs: list[Run]) -> list[Register]:
 
 def _across_team(group: Group, schedule: Schedule, values: list[Register]) -> list[Register]:
     """Give every member the largest of the team's values."""
-    f, warps = group.f, schedule.team // _WARP
-    values = [_across_lanes(group, value, min(schedule.team, _WARP)) for value in values]
+    f, warps = group.f, schedule.team // WARP
+    values = [_across_lanes(group, value, min(schedule.team, WARP)) for value in values]
     if warps <= 1:
         return values
-    slots, thread = schedule.threads // _WARP, special(f, "tid")
+    slots, thread = schedule.threads // WARP, special(f, "tid")
     f.module.add(f"@maxima = internal addrspace(3) global [{len(values) * slots} x float] undef, align 4")
     tables = [f.offset(Register("ptr addrspace(3)", "@maxima"), "float", n * slots) for n in range(len(values))]
-    warp = f.op("udiv", thread, _WARP)
-    with f.when(f.op("icmp eq", f.op("urem", thread, _WARP), 0)):
+    warp = f.op("udiv", thread, WARP)
+    with f.when(f.op("icmp eq", f.op("urem", thread, WARP), 0)):
         for table, value in zip(tables, values, strict=True):
             f.store(value, f.offset(table, "float", warp))
     f.call("void", "@llvm.nvvm.barrier0")

@@ -65,7 +65,7 @@ class Group:
 
     def larger(self, a: Register, b: Register) -> Register:
         if self.machine.bfloat16_and_nan_max:
-            return self._intrinsic("maximum", a, b)
+            return lowering.intrinsic(self.f, "maximum", a, b)
         return lowering.combine(self.f, Reduction("max", self.graph.maxima[0]), a, b)
 
     def largest_lane(self, value: Register) -> Register:
@@ -113,16 +113,12 @@ class Group:
             a, b, c = (f.cast("fpext", arg, "double") for arg in args)
             return f.cast("fptrunc", f.op("fadd", f.op("fmul", a, b), c), "float")
         if node.op in _INTRINSICS:
-            return self._intrinsic(_INTRINSICS[node.op], *args)
+            return lowering.intrinsic(self.f, _INTRINSICS[node.op], *args)
         if node.op in _WORD_OPCODES:
             return f.op(_WORD_OPCODES[node.op], *args)
         values = dict(zip(node.args, args, strict=True))
         lowering.evaluate(f, [node], values, self.machine.half)
         return values[node]
-
-    def _intrinsic(self, name: str, *args: Register) -> Register:
-        width = width_of(args[0].type)
-        return self.f.call(args[0].type, f"@llvm.{name}.{f'v{width}' if width > 1 else ''}f32", *args)
 
     def _address(self, place: Place, row: Register, run: Run) -> tuple[Register, int]:
         """A pointer, and a number of bytes that it is a multiple of."""

@@ -124,11 +124,11 @@ class _Plan:
         self._written = [index for index in range(len(tensors)) if self._names[index] in graph.written]
         self._apart = [(*a, *b) for a, b in itertools.permutations(self._spans, 2) if a[0] in self._written]
         self._copied = [index for index, tensor in enumerate(tensors) if not tensor.is_contiguous() or tensor.is_neg()]
-        self._kernel: Callable[[list[int], tuple[float, ...]], None] | None = None
+        self._kernel: Callable[[list[int], tuple[float, ...]], None] | None
         if is_idle:
             self._kernel = lambda addresses, scalars: None
-        elif reason := backends.reason_for_eager(device):
-            backends.announce_eager(device, reason)
+        elif backends.chooses_eager(device):
+            self._kernel = None
         elif device.type == "cpu":
             self._kernel = cpu.prepare(graph, groups, size)
         else:
