@@ -65,6 +65,14 @@ def test_momentum_and_a_rate_tensor_that_change_later(gpu):
     assert_same(snapshot(offloaded), snapshot(plain))
 
 
+def test_clip_grad_norm_is_honoured(gpu):
+    offloaded, plain = two(gpu)
+    for optimizer in (offloaded, plain):
+        assert torch.nn.utils.clip_grad_norm_(params_of(optimizer), 0.5) > 1
+        optimizer.step()
+    assert_same(snapshot(offloaded), snapshot(plain))
+
+
 def test_grad_scaler_unscales_and_skips(gpu):
     offloaded, plain = two(gpu, dtype=torch.float16, max_grad_norm=1.0)
     for found in (0.0, 1.0, 0.0):
