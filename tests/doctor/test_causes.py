@@ -87,7 +87,7 @@ def test_fixes_can_be_pasted_and_those_without_root_come_first(id):
     needs_root = [fix.startswith(("With root", "As administrator")) for fix in bare.fixes]
     assert needs_root == sorted(needs_root)
     commands = "\n".join(fix.partition("\n")[2] for fix in bare.fixes)
-    subprocess.run(["sh", "-n"], input=commands, text=True, check=True)
+    subprocess.run(["/bin/sh", "-n"], input=commands, text=True, check=True)
     facts = dict.fromkeys(catalogue.shared("shapes"), "12") | {"arch": "89"}
     assert len(finding(id, "", facts).fixes) == len(CAUSES[id].fixes)
 

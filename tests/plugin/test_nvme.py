@@ -1,6 +1,7 @@
 """NVMe offload, the fast checkpoint writer and ds_io in the real DeepSpeed, with no toolchain."""
 
 import json
+import shutil
 
 import pytest
 from support.processes import deepspeed_is_at_least, launch, run
@@ -45,6 +46,7 @@ def test_the_fast_writers_file_loads(tmp_path, accelerator):
     assert results_of("fast_writer", tmp_path, accelerator=accelerator, DS_PIN_MEMORY_BACKEND="native")[0] == 0
 
 
+@pytest.mark.skipif(not shutil.which("dd"), reason="ds_io makes its file with dd")
 @pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=GPU)])
 def test_ds_io_runs(tmp_path, accelerator):
     if not deepspeed_is_at_least("0.19.4" if accelerator == "cpu" else "0.15.2"):
