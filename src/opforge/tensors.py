@@ -11,6 +11,8 @@ from operator import add
 import torch
 from torch import Tensor
 
+from opforge.torch_internals import is_symbolic_zero
+
 _END_OF_MEMORY = (1 << 64) - 1
 
 
@@ -23,9 +25,19 @@ def is_strided(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not tensor.is_nested
 
 
+def is_in_memory(tensor: Tensor) -> bool:
+    """Whether it has an address that means something. On other devices an address may be a handle."""
+    return has_address(tensor) and is_strided(tensor) and (tensor.is_cpu or tensor.is_cuda)
+
+
+def holds_its_values(tensor: Tensor) -> bool:
+    """False for a negated view, and for zeros that autograd has given no memory."""
+    return not (tensor.is_neg() or is_symbolic_zero(tensor))
+
+
 def is_dense(tensor: Tensor, memory_format: torch.memory_format = torch.contiguous_format) -> bool:
     """Whether the tensor's memory holds its values, in that order and with no gap."""
-    return tensor.is_contiguous(memory_format=memory_format) and not tensor.is_neg()
+    return tensor.is_contiguous(memory_format=memory_format) and holds_its_values(tensor)
 
 
 def check_plain(op: str, tensors: Sequence[Tensor]) -> None:
@@ -47,7 +59,7 @@ def dense_order(tensor: Tensor) -> list[int] | None:
 
 def in_one_layout(tensors: Sequence[Tensor]) -> bool:
     """Whether the n-th element in memory is the same element in all of these tensors."""
-    if any(map(Tensor.is_neg, tensors)):
+    if not all(map(holds_its_values, tensors)):
         return False
     if all(map(Tensor.is_contiguous, tensors)):
         return True
@@ -78,12 +90,30 @@ def _has_memory(tensor: Tensor, address: int, span: int) -> bool:
     return bool(address) and tensor.untyped_storage().nbytes() >= int(tensor.storage_offset()) * tensor.itemsize + span
 
 
+def require_memory(subject: str, tensor: Tensor) -> None:
+    """For a tensor that torch is to read or write: it does not check this itself, and would crash."""
+    if not is_in_memory(tensor) or is_symbolic_zero(tensor) or not tensor.numel():
+        return
+    if not _has_memory(tensor, tensor.data_ptr(), _span(tensor)):
+        raise RuntimeError(f"the memory of {subject} has been freed or shrunk")
+
+
+def scalar_on(op: str, number: Tensor, device: torch.device) -> Tensor:
+    """As dense float64 values, which a kernel on the device can read."""
+    if not has_address(number) or number.is_meta:
+        raise TypeError(f"{op}: a tensor that stands for a number must hold one, but got {number!r}")
+    require_memory("a tensor that stands for a number", number)
+    if number.dtype is torch.float64 and number.device == device and is_dense(number):
+        return number
+    return torch.empty(number.shape, dtype=torch.float64, device=device).copy_(number.detach())
+
+
 class Footprint:
     """The memory that tensors of certain layouts cover, wherever they start. `name` labels one by its index."""
 
     def __init__(self, op: str, name: Callable[[int], str], tensors: Sequence[Tensor], writes: Sequence[bool]) -> None:
         self._op, self._name, self.writes = op, name, writes
-        self.spans = list(map(_span, tensors))
+        self.spans = [_span(t) * (write or not is_symbolic_zero(t)) for t, write in zip(tensors, writes, strict=True)]
         self._written = [bool(span) and write for span, write in zip(self.spans, writes, strict=True)]
         self._read = [bool(span) and not write for span, write in zip(self.spans, writes, strict=True)]
         for index in compress(range(len(tensors)), self._written):

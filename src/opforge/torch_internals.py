@@ -13,7 +13,7 @@ import functools
 import importlib
 import itertools
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -94,9 +94,58 @@ autocast_disabled: Callable[[], contextlib.AbstractContextManager[None]] = _find
 )
 
 
-def set_unscales_gradients(optimizer: Any, unscales: bool) -> None:
-    """If true, GradScaler sets `grad_scale` and `found_inf` on the optimizer. Otherwise it unscales and skips."""
-    optimizer._step_supports_amp_scaling = unscales
+class _Computed:
+    """A property that an instance may still override."""
+
+    def __init__(self, function: Callable[[Any], object]) -> None:
+        self._function = function
+
+    def __get__(self, instance: object, owner: type) -> object:
+        return self if instance is None else self._function(instance)
+
+
+def declare_unscaling(optimizer_class: Any, unscales: Callable[[Any], bool]) -> None:
+    """Where true, GradScaler sets `grad_scale` and `found_inf` on the optimizer. Elsewhere it unscales and skips."""
+    optimizer_class._step_supports_amp_scaling = _Computed(unscales)
+
+
+is_symbolic_zero: Callable[[Tensor], bool] = _find("torch:Tensor._is_zerotensor", lambda tensor: False)
+"""Autograd keeps some gradients, such as that of `sgn`, as zeros that have no memory."""
+
+
+# Modes
+
+has_dispatch_mode: Callable[[], object] = _find("torch._C:_len_torch_dispatch_stack", lambda: True)
+"""Whether something, such as a counter of operations, may be watching torch's operators."""
+_dispatch_modes = _find("torch.utils._python_dispatch:_get_current_dispatch_mode_stack", list)
+_FakeMode = _find("torch._subclasses.fake_tensor:FakeTensorMode", ())
+_function_modes: Callable[[], int] = _find("torch._C:_len_torch_function_stack", lambda: 0)
+_pop_function_mode = _require("torch.overrides:_pop_mode_temporarily", "a call under a torch function mode")
+_pop_dispatch_modes = _require("torch.utils._python_dispatch:_disable_current_modes", "a call under a dispatch mode")
+_is_fake = _find("torch._subclasses.fake_tensor:is_fake", lambda tensor: False)
+_NO_MODE = contextlib.nullcontext()
+
+
+def has_fake_mode() -> bool:
+    return bool(has_dispatch_mode()) and any(isinstance(mode, _FakeMode) for mode in _dispatch_modes())
+
+
+def outside_modes(operands: Iterable[object] = ()) -> contextlib.AbstractContextManager[None]:
+    """Keep fake tensors, a default device and other modes away from the tensors that we make and compute with.
+
+    Dispatch modes stay if any of the operands is fake, since it means nothing without its mode.
+    """
+    return _modes_popped(operands) if has_dispatch_mode() or _function_modes() else _NO_MODE
+
+
+@contextlib.contextmanager
+def _modes_popped(operands: Iterable[object]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for _ in range(_function_modes()):
+            stack.enter_context(_pop_function_mode())
+        if has_dispatch_mode() and not any(map(_is_fake, operands)):
+            stack.enter_context(_pop_dispatch_modes())
+        yield
 
 
 # torch.compile
@@ -148,8 +197,12 @@ _empty_strided = {type: _find(f"torch._C:_dynamo.guards._empty_strided_{type}", 
 def allocator(
     shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> Callable[[], Tensor]:
-    """Where it can, this uses what torch.compile's own code calls, which skips most of `torch.empty`'s time."""
-    usual = functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+    """Where it can, this uses what torch.compile's own code calls, which skips the modes and most of the time."""
+
+    def usual() -> Tensor:
+        with outside_modes():
+            return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
     if (function := _empty_strided.get(device.type)) is None:
         return usual
     quick: Callable[[], Tensor] = functools.partial(function, shape, strides, dtype)
@@ -218,8 +271,6 @@ unflatten_dense_tensors: Callable[[Tensor, Sequence[Tensor]], Sequence[Tensor]] 
 
 # Tensor subclasses
 
-has_dispatch_mode: Callable[[], object] = _find("torch._C:_len_torch_dispatch_stack", lambda: True)
-"""Whether something, such as a counter of operations, may be watching torch's operators."""
 disabled_torch_function = _require("torch._C:_disabled_torch_function_impl", "offload_gradients")
 make_wrapper_subclass = _require("torch:Tensor._make_wrapper_subclass", "offload_gradients")
 tree_map_only = _require("torch.utils._pytree:tree_map_only", "offload_gradients")
@@ -240,6 +291,14 @@ def written_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
     given = {**dict(zip((parameter.name for parameter in parameters), args, strict=False)), **kwargs}
     written = [given.get(each.name) for each in parameters if each.alias_info and each.alias_info.is_write]
     return list(_tree_flatten(written)[0])
+
+
+# Sparse tensors
+
+
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices and the values, which torch's public methods give only for a coalesced tensor."""
+    return tensor._indices(), tensor._values()
 
 
 # Sharded parameters

@@ -93,18 +93,6 @@ def test_mixed_layouts_dtypes_and_devices_in_one_group(device, case):
         assert_rounds_to(param, value, steps=3)
 
 
-@pytest.mark.parametrize("cls", [optim.SGD, optim.Adagrad])
-def test_sparse_gradients_where_torch_takes_them(device, cls):
-    params = parameters(device, shapes=[(20, 3)])
-    params[0].grad[::2] = 0
-    dense = twins(params)
-    params[0].grad = params[0].grad.to_sparse(1)
-    with pytest.warns(UserWarning, match="sparse gradients are made dense"):
-        cls(params).step()
-    cls(dense).step()
-    assert_same(params, dense)
-
-
 @pytest.mark.parametrize("case", BASIC)
 def test_a_tensor_rate_is_read_on_every_step(backend, case):
     params = parameters(backend)

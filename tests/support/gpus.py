@@ -4,7 +4,7 @@ import gc
 import random
 import threading
 from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 
 import pytest
 import torch
@@ -55,7 +55,7 @@ class Current(Stream):
         work()
 
 
-class AtOnce:
+class AtOnce(Executor):
     def submit(self, work, *arguments):
         (future := Future()).set_result(work(*arguments))
         return future

@@ -65,8 +65,12 @@ def step_together(*optimizers, steps=1):
             optimizer.step()
 
 
+def _copy(value):
+    return value.to_dense().clone() if isinstance(value, torch.Tensor) else value
+
+
 def snapshot(optimizer):
     """Copies of all the weights and state."""
     params = [param for group in optimizer.param_groups for param in group["params"]]
-    states = [{name: value.clone() for name, value in optimizer.state.get(param, {}).items()} for param in params]
+    states = [{name: _copy(value) for name, value in (optimizer.state.get(param) or {}).items()} for param in params]
     return [param.detach().clone() for param in params], states

@@ -19,7 +19,7 @@ def _flags(group: ParamGroup) -> dict[str, bool]:
 class Adagrad(CompiledOptimizer, torch.optim.Adagrad):
     """`torch.optim.Adagrad` in one pass over memory, with the same arguments, defaults and state.
 
-    A sparse gradient is made dense. `opforge.optim` describes the further options.
+    `opforge.optim` describes the further options.
     """
 
     _update = Update(
@@ -28,7 +28,7 @@ class Adagrad(CompiledOptimizer, torch.optim.Adagrad):
         hyperparameters=("lr", "lr_decay", "eps", "weight_decay"),
         slots=(Slot("sum", start="initial_accumulator_value"),),
         flags=_flags,
-        takes_sparse_gradients=True,
+        sparse_unless="weight_decay",
     )
 
     def __init__(

@@ -101,6 +101,10 @@ class AdamW(Adam, torch.optim.AdamW):
             **options,
         )
 
+    def _reinterpreted(self, saved_groups: list[ParamGroup]) -> list[str]:
+        coupled = any(group["weight_decay"] and not group.get("decoupled_weight_decay", True) for group in saved_groups)
+        return ["the state_dict has decoupled_weight_decay=False, but its weight_decay is now decoupled"] * coupled
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         # As in torch, an AdamW stays one when it loads the state of an Adam.

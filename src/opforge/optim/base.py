@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 import weakref
 from collections.abc import Callable, Container, Iterable, Iterator
@@ -11,18 +12,21 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from opforge.host import signals
 from opforge.optim import checkpoints, options
 from opforge.optim.offload import Offload
 from opforge.optim.offload.host_state import plain_states
 from opforge.optim.offload.settings import wants_offload
 from opforge.optim.options import FORMAT, OFF, PLACEMENT, Options, ParamGroup
-from opforge.optim.state import StepCounts, state_spec
+from opforge.optim.state import new_count, state_device, state_spec
+from opforge.optim.state_keeper import Target
 from opforge.optim.step_plan import StepPlanner
 from opforge.optim.updates import Slot, Update
-from opforge.torch_internals import disable_dynamo, set_unscales_gradients
+from opforge.torch_internals import declare_unscaling, disable_dynamo, outside_modes
 
 Params = Iterable[Tensor] | Iterable[ParamGroup] | Iterable[tuple[str, Tensor]]
 Loss = TypeVar("Loss")
+_OUR_KEYS = {*OFF, "opforge_rule", "opforge_format"}
 
 
 class CompiledOptimizer(Optimizer):
@@ -60,16 +64,21 @@ class CompiledOptimizer(Optimizer):
         # The offload outlives a load, because the state that it has allocated may be loaded again.
         if self._offload_gradients is not None and not self._offload:
             self._offload = Offload(self._offload_gradients, weakref.WeakMethod(self._lacking_bytes))
-        self._step_counts, self._warn_once = StepCounts(), _warning_once(type(self).__name__)
-        self._planner = StepPlanner(self._update, self._offload, self._step_counts, self._warn_once)
+        self._warn_once = _warning_once(type(self).__name__)
+        self._planner = StepPlanner(self._update, self._offload, self._warn_once)
+        self._group_keys = {*_OUR_KEYS, *self._update.hyperparameters}
         self.grad_norm = None
-        self.step_skipped = self._not_skipped = torch.tensor(False, device="cpu")
+        with outside_modes():
+            self.step_skipped = self._not_skipped = torch.tensor(False, device="cpu")
 
     def add_param_group(self, param_group: ParamGroup) -> None:
+        self._complete_groups()
+        if isinstance(param_group, dict) and self.param_groups:
+            # The limit may have changed since it was put in the defaults.
+            param_group.setdefault("max_grad_norm", options.common_max_grad_norm(self.param_groups))
         Optimizer.add_param_group(self, param_group)
         group = self.param_groups.pop()
-        inherited = {"max_grad_norm": options.common_max_grad_norm(self.param_groups)}
-        group.update(OFF | inherited | group | {"opforge_rule": self._update.name, "opforge_format": FORMAT})
+        group.update(OFF | group | {"opforge_rule": self._update.name, "opforge_format": FORMAT})
         if ignored := [name for name in PLACEMENT if name in group]:
             self._warn_once(f"{ignored[0]!r} in a parameter group has no effect: it is a keyword of the optimizer")
         if self._offload:
@@ -78,14 +87,29 @@ class CompiledOptimizer(Optimizer):
         options.check_parameters(group)
         options.common_max_grad_norm([*self.param_groups, group])
         self.param_groups.append(group)
-        self._tell_grad_scaler()
+        self._planner.keeper.remember(group["params"])
         if self._offload:
             self._offload.add_hooks(group["params"])
 
+    def _complete_groups(self) -> None:
+        """Give the keys that they lack to groups that have been put into `param_groups` by hand."""
+        for group in self.param_groups:
+            if not self._group_keys <= group.keys():
+                self._complete(group)
+
+    def _complete(self, group: ParamGroup) -> None:
+        limits = [each["max_grad_norm"] for each in self.param_groups if each.keys() >= _OUR_KEYS]
+        if limits and group.get("max_grad_norm", default := self.defaults.get("max_grad_norm")) == default:
+            group["max_grad_norm"] = limits[0]
+        if not isinstance(params := group["params"], list):
+            group["params"] = [params] if isinstance(params, Tensor) else list(params)
+        group.update(OFF | self.defaults | group | {"opforge_rule": self._update.name, "opforge_format": FORMAT})
+
     def state_dict(self) -> dict[str, Any]:
+        self._planner.check_intact()
+        self._complete_groups()
         if not self._offload:
             return Optimizer.state_dict(self)
-        self._offload.check_intact()
         # As the first hook, so that the user's own hooks see plain dicts.
         with self.register_state_dict_post_hook(lambda _, saved: plain_states(saved), prepend=True):
             return Optimizer.state_dict(self)
@@ -93,38 +117,71 @@ class CompiledOptimizer(Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         def convert(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
             known = tuple(_declared_slots(CompiledOptimizer))
-            return checkpoints.convert(saved, self.param_groups, self._update, known, bool(self._offload))
+            with outside_modes(self._parameters()), torch.inference_mode(False), torch.no_grad():
+                loaded = checkpoints.convert(saved, self.param_groups, self._update, known, bool(self._offload))
+            for note in (*loaded.notes, *self._reinterpreted(saved["param_groups"])):
+                warnings.warn(f"{type(self).__name__}: {note}", stacklevel=2)
+            return loaded.state_dict
 
+        self._complete_groups()
         # As the last hook, so that the user's own hooks see the dict as it was saved.
         with self.register_load_state_dict_pre_hook(convert):
             Optimizer.load_state_dict(self, state_dict)
 
+    def _reinterpreted(self, saved_groups: list[ParamGroup]) -> list[str]:
+        """What a subclass will make of saved groups that their writer did not mean."""
+        return []
+
+    def _parameters(self) -> Iterator[Tensor]:
+        for group in self.param_groups:
+            yield from group["params"]
+
     def __getstate__(self) -> dict[str, Any]:
-        if not self._offload:
-            return Optimizer.__getstate__(self)
-        self._offload.check_intact()
-        return Optimizer.__getstate__(self) | {"_offload_gradients": self._offload_gradients}
+        self._planner.check_intact()
+        own = {"_offload_gradients": self._offload_gradients} if self._offload else {}
+        return Optimizer.__getstate__(self) | own
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        Optimizer.__setstate__(self, state)
-        for key, value in self.state.items():
-            if isinstance(value, checkpoints.Converted):
-                self.state[key] = value.state
-        self._reset()
-        self._step_counts.gather(self.state, bool(self._offload))
-        self._tell_grad_scaler()
-        if self._offload:
-            self._offload.resume(self.param_groups, self.state)
+        with signals.Deferred():
+            Optimizer.__setstate__(self, state)
+            for key, value in self.state.items():
+                if isinstance(value, checkpoints.Converted):
+                    self.state[key] = value.state
+                elif isinstance(key, Tensor) and value and value.get("step") is not None:
+                    # Release 0.1.0 pickled the counts as views of one buffer.
+                    with outside_modes([key]), torch.inference_mode(False):
+                        value["step"] = new_count(value["step"], state_device(key, self._offload_gradients is not None))
+            self._reset()
+            self._planner.keeper.remember(self._parameters())
+            if self._offload:
+                self._offload.resume(self.param_groups, self.state)
 
-    def _tell_grad_scaler(self) -> None:
-        """Ask GradScaler to leave the unscaling to us, but only where needed: Lightning then refuses to clip."""
-        unscales = any(
+    def _unscales(self) -> bool:
+        """Whether GradScaler is to leave the unscaling to us. Only where needed: Lightning then refuses to clip."""
+        self._complete_groups()
+        return any(
             group["max_grad_norm"] is not None
             or group.get("fused")
             or (group["master_weights"] and any(param.dtype == torch.float16 for param in group["params"]))
             for group in self.param_groups
         )
-        set_unscales_gradients(self, unscales)
+
+    @staticmethod
+    def profile_hook_step(func: Callable[..., Loss]) -> Callable[..., Loss]:
+        """torch wraps each class's `step` with this, to run the hooks. So this sees their errors too."""
+        with_hooks = Optimizer.profile_hook_step(func)
+
+        @functools.wraps(with_hooks)
+        def step(self: Optimizer, *args: Any, **kwargs: Any) -> Loss:
+            try:
+                return with_hooks(self, *args, **kwargs)
+            except BaseException:
+                # GradScaler removes these only after a step that returns, and would multiply the next scale by this.
+                if vars(self).keys() >= {"grad_scale", "found_inf"}:
+                    del vars(self)["grad_scale"], vars(self)["found_inf"]
+                raise
+
+        return step
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -144,25 +201,37 @@ class CompiledOptimizer(Optimizer):
     @disable_dynamo
     def _step(self) -> None:
         grad_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-        clipping = self._planner.step(self.param_groups, self.state, grad_scale, found_inf)
-        self.grad_norm = clipping.grad_norm if clipping else None
-        self.step_skipped = clipping.skipped if clipping else self._not_skipped
+        planner = self._planner
+        last = planner.decision
+        try:
+            self._complete_groups()
+            with outside_modes(self._parameters()):
+                planner.step(self.param_groups, self.state, grad_scale, found_inf)
+        finally:
+            # Also when Ctrl-C has waited for the step to end.
+            if (decision := planner.decision) is not last:
+                self.grad_norm = decision.grad_norm if decision else None
+                self.step_skipped = decision.skipped if decision else self._not_skipped
 
     def _create_state(self) -> None:
         """Make every parameter's state now, and not in its first step."""
-        for group in self.param_groups:
-            for param in group["params"]:
-                spec = state_spec(self._update.slots, group, param.dtype)
-                self.state[param].update(spec.completed(self.state[param], param, group))
-        self._step_counts.gather(self.state, offloaded=False)
+        keeper = self._planner.keeper
+        with outside_modes(self._parameters()), keeper.transaction(self.state):
+            for group in self.param_groups:
+                for param in group["params"]:
+                    target = Target(state_spec(self._update.slots, group, param.dtype), group, param.device)
+                    keeper.apply(self.state, param, target, keeper.plan(self.state, param, target))
 
     def _lacking_bytes(self, params: Container[Tensor]) -> int:
         return sum(
-            state_spec(self._update.slots, group, param.dtype).lacking_bytes(self.state.get(param, {}), param)
+            state_spec(self._update.slots, group, param.dtype).lacking_bytes(self.state.get(param) or {}, param)
             for group in self.param_groups
             for param in group["params"]
             if param in params
         )
+
+
+declare_unscaling(CompiledOptimizer, CompiledOptimizer._unscales)
 
 
 def _declared_slots(cls: type[CompiledOptimizer]) -> Iterator[Slot]:

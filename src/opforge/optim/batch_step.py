@@ -1,9 +1,9 @@
-"""One batch's launches. `prepare` checks them, and `run` is called only when every batch has passed its checks."""
+"""One batch's launches. `prepare` or `repeat` checks them, and `ready` does all else that comes before the write."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -19,6 +19,7 @@ from opforge.optim.graphs import Variant
 from opforge.optim.state import State
 from opforge.optim.updates import Stage
 from opforge.torch_internals import mark_changed
+from opforge.workspace import Workspace
 
 Scalars = Mapping[str, float | Tensor]
 States = Mapping[Tensor, State]
@@ -35,6 +36,9 @@ class BatchSites:
     update: CallSite = field(default_factory=_site)
     stages: dict[Stage, CallSite] = field(default_factory=lambda: defaultdict(_site))
     norm: CallSite = field(default_factory=_site)
+    checked: object = None
+    capacity: int = 0
+    """Both are a `SparseStep`'s."""
     _tensor_ids: tuple[list[int], Tensor] | None = None
 
     def tensor_ids(self, ids: list[int], device: torch.device) -> Tensor:
@@ -75,7 +79,7 @@ class BatchStep:
         """`prepare`, with the parameters' gradients as they are now, if all tensors are like the last step's."""
         try:
             operands = self._current_operands(states)
-        except (KeyError, TypeError):
+        except (AttributeError, KeyError, RuntimeError, TypeError):
             return False
         for site, graph, own in self._calls(operands, mode):
             if not (launch := site.repeat(graph, own)):
@@ -119,13 +123,27 @@ class BatchStep:
         squares = self._launches[-1]((), [] if grad_factor is None else [grad_factor])["squares"]
         return self.batch.spec.sum_over_shards(squares.overall())
 
+    @property
+    def is_atomic(self) -> bool:
+        """Whether `run` writes everything or nothing, whatever happens."""
+        return self._launches[0].plan.is_atomic
+
     def run(self, clipping: Clipping | None) -> None:
-        spec, (variant, on_host, on_device), (update, *others) = self.batch.spec, self.settings, self._launches
+        self._launches[0](*self._arguments(clipping))
+
+    def ready(self, clipping: Clipping | None, workspace: Workspace) -> Callable[[], object]:
+        """Return the function that writes."""
+        plan, bound = self._launches[0]
+        return plan.ready(bound, *self._arguments(clipping), workspace)
+
+    def _arguments(self, clipping: Clipping | None) -> tuple[tuple[float, ...], list[Tensor]]:
+        """Run the stages, which write nothing, and return the update's scalars and device scalars."""
+        spec, (variant, on_host, on_device) = self.batch.spec, self.settings
         scalars = tuple(on_host.values())
         device_scalars = [*on_device.values(), *((clipping.grad_factor, clipping.skip) if clipping else ())]
-        for stage, launch in zip(variant.update.stages, others, strict=False):
-            sums = launch(scalars, device_scalars)
+        for number, stage in enumerate(variant.update.stages, 1):
+            sums = self._launches[number](scalars, device_scalars)
             device_scalars += [spec.sum_over_shards(sums[name].per_tensor) for name in stage.sums]
-        update(scalars, device_scalars)
         if spec.mesh is not None:
             mark_changed(self.batch.params)
+        return scalars, device_scalars

@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from opforge.optim import options
 from opforge.optim.options import FORMAT, OFF, ParamGroup
-from opforge.optim.state import State, beside_the_weights, spec_of, state_device, state_spec
+from opforge.optim.state import State, beside_the_weights, converted, new_count, spec_of, state_device, state_spec
 from opforge.optim.updates import Slot, Update
 from opforge.rules.codecs import like_parameter
+
+_CHOOSE_NOTHING = {"params", "foreach", "fused", "capturable", "differentiable"}
+_OF_DEEPSPEEDS_LAMB = {"max_coeff", "min_coeff"}
+_MOST_KEYS_NAMED = 3
+_LAST_EXACT_COUNT = 2**24
 
 
 @dataclass
@@ -24,18 +31,23 @@ class Converted:
     state: State
 
 
+class Loaded(NamedTuple):
+    state_dict: dict[str, Any]
+    """In the current format, with each parameter's state as `Converted`."""
+    notes: list[str]
+    """What will not be used as its writer meant it."""
+
+
 def convert(
     saved: dict[str, Any], groups: Sequence[ParamGroup], update: Update, known: Sequence[Slot], offloaded: bool
-) -> dict[str, Any]:
-    """Return the state_dict in the current format, with each parameter's state as `Converted`.
-
-    `known` has the slots of all optimizers.
-    """
+) -> Loaded:
+    """`known` has the slots of all optimizers."""
     if "state" not in saved or "param_groups" not in saved:
         raise ValueError(f"an optimizer's state_dict has 'state' and 'param_groups'; this has {list(saved)}")
     if len(saved["param_groups"]) != len(groups):
         raise ValueError("loaded state dict has a different number of parameter groups")
-    states, new_groups = dict(saved["state"]), []
+    notes: list[str] = []
+    states, new_groups = _by_parameter(saved, notes), []
     for saved_group, group in zip(saved["param_groups"], groups, strict=True):
         if len(saved_group["params"]) != len(group["params"]):
             raise ValueError(
@@ -43,14 +55,53 @@ def convert(
             )
         merged = _merge_group(saved_group, group, update.hyperparameters)
         new_groups.append(merged)
+        notes += _foreign_settings(saved_group, group, update)
         present = [(key, param) for key, param in zip(merged["params"], group["params"], strict=True) if key in states]
         shared_step = _fused_adam_step(saved_group, [states[key] for key, _ in present])
-        readers = {dtype: _StateReader(update, known, merged, dtype) for dtype in {each.dtype for _, each in present}}
+        dtypes = {param.dtype for _, param in present}
+        readers = {dtype: _StateReader(update, known, merged, dtype, notes) for dtype in dtypes}
         for key, param in present:
             state = states[key] if shared_step is None or not states[key] else states[key] | {"step": shared_step}
             states[key] = Converted(readers[param.dtype].read(key, state, param, state_device(param, offloaded)))
     options.common_max_grad_norm(new_groups)
-    return saved | {"state": states, "param_groups": new_groups}
+    return Loaded(saved | {"state": states, "param_groups": new_groups}, list(dict.fromkeys(notes)))
+
+
+def _by_parameter(saved: dict[str, Any], notes: list[str]) -> dict[Any, Any]:
+    """The states under the keys that the groups list. JSON, for one, turns a dict's keys into text."""
+    states, keys = dict(saved["state"]), {key for group in saved["param_groups"] for key in group["params"]}
+    lacking = {str(key): key for key in keys if key not in states}
+    if renamed := [key for key in states if key not in keys and str(key) in lacking]:
+        states |= {lacking[str(key)]: states.pop(key) for key in renamed}
+        notes.append(
+            f"the state_dict's state{_listed(renamed)} is taken for the parameter that is listed with that name"
+        )
+    if strays := [key for key in states if key not in keys]:
+        notes.append(f"the state_dict's state{_listed(strays)} belongs to no parameter of its groups, and is not used")
+    return {key: {} if state is None and key in keys else state for key, state in states.items()}
+
+
+def _listed(keys: list[object]) -> str:
+    more = len(keys) - _MOST_KEYS_NAMED
+    return f"[{', '.join(map(repr, keys[:_MOST_KEYS_NAMED]))}{f' and {more} more' * (more > 0)}]"
+
+
+@functools.cache
+def _settings_of_torch() -> set[str]:
+    classes = (each for each in vars(torch.optim).values() if inspect.isclass(each))
+    return {name for cls in classes for name in inspect.signature(cls).parameters} - _CHOOSE_NOTHING
+
+
+def _foreign_settings(saved: ParamGroup, current: ParamGroup, update: Update) -> Iterator[str]:
+    """A group that is not ours shows only by its keys which optimizer wrote it."""
+    if "opforge_rule" in saved:
+        return
+    if unused := sorted((_settings_of_torch() | _OF_DEEPSPEEDS_LAMB) & saved.keys() - current.keys()):
+        yield f"the state_dict is another optimizer's: the {update.name} update has no use for its {', '.join(unused)}"
+    # DeepSpeed's FusedAdam, which has `bias_correction`, is an Adam without `amsgrad`.
+    elif "bias_correction" not in saved:
+        for name in (slot.when for slot in update.slots if slot.when and slot.when not in saved):
+            yield f"the state_dict has no {name}, so it seems to be another optimizer's; it is used for {update.name}"
 
 
 def _merge_group(saved: ParamGroup, current: ParamGroup, required: Sequence[str]) -> ParamGroup:
@@ -86,8 +137,10 @@ def _fused_adam_step(group: ParamGroup, states: list[State]) -> float | None:
 class _StateReader:
     """Checks and converts the saved state of one group's parameters of one dtype."""
 
-    def __init__(self, update: Update, known: Sequence[Slot], group: ParamGroup, dtype: torch.dtype) -> None:
-        self._update, self._declared = update, spec_of(update.slots, group, dtype)
+    def __init__(
+        self, update: Update, known: Sequence[Slot], group: ParamGroup, dtype: torch.dtype, notes: list[str]
+    ) -> None:
+        self._update, self._declared, self._notes = update, spec_of(update.slots, group, dtype), notes
         used = state_spec(update.slots, group, dtype)
         required = [slot for slot in used.codecs if not slot.set_by_first_step]
         self._required = [tensor.name for slot in required for tensor in used.tensors_of(slot)]
@@ -112,11 +165,15 @@ class _StateReader:
         if foreign := sorted(self._foreign & state.keys()):
             raise ValueError(f"{where} has {', '.join(foreign)}: it is not for {self._update.name}")
         if "step" not in state:
-            # If a slot is there, the first step has been taken.
-            state["step"] = int(any(self._declared.is_in(slot, state) for slot in self._update.slots))
-        step = torch.as_tensor(state["step"])
+            state["step"] = self._declared.implied_count(state)
+        step = torch.as_tensor(state["step"], dtype=torch.float64)
         if step.numel() != 1 or not (step.is_meta or 0 <= float(step) < math.inf):
             raise ValueError(f"{where} has an invalid step: {state['step']}")
+        if not step.is_meta and float(step) > _LAST_EXACT_COUNT:
+            self._notes.append("a step above 2**24 is rounded to float32, and counts no further")
+        state["step"] = new_count(state["step"], device)
+        for name in state.keys() - {"step", *self._declared.tensor_names}:
+            self._notes.append(f"the state_dict's {name!r} is not used by this optimizer with these parameters")
 
         for name, value in state.items():
             if stored := self._tensors.get(name):
@@ -127,15 +184,9 @@ class _StateReader:
                     )
                     wanted = "its parameter has" if stored.shape is like_parameter else "must have"
                     raise ValueError(f"{where}[{name!r}] has {found}, but {wanted} shape {tuple(shape)}")
-                state[name] = _like(param, value, stored.dtype, device)
+                state[name] = converted(name, value, param, stored.dtype, device)
+                if torch.promote_types(value.dtype, stored.dtype) != stored.dtype:
+                    self._notes.append(f"the state_dict's {name!r} is rounded from {value.dtype} to {stored.dtype}")
             elif name != "step" and isinstance(value, Tensor):
                 state[name] = value.to(device)
         return state
-
-
-@torch.no_grad()
-def _like(param: Tensor, value: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """In the parameter's layout, so that no step has to copy it. Offload changes the layout itself."""
-    if value.stride() == param.stride() or value.shape != param.shape or device != param.device:
-        return value.detach().to(device, dtype) if value.requires_grad else value.to(device, dtype)
-    return torch.empty_like(param, dtype=dtype).copy_(value)

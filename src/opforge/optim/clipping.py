@@ -13,6 +13,7 @@ from opforge.compiler import Dispatcher, Graph, Input, Rows, Work, entry_cell, t
 from opforge.compiler.language.vocabulary import Value
 from opforge.optim import graphs
 from opforge.rules.clipping import clipping
+from opforge.tensors import require_memory
 
 _RESULTS = {"grad_factor": torch.float64, "skip": torch.float64, "skipped": torch.bool, "grad_norm": torch.float32}
 
@@ -50,6 +51,9 @@ def decide(
     steps: Sequence[Measured], max_grad_norm: float | None, grad_scale: Tensor | None, found_inf: Tensor | None
 ) -> Clipping:
     """`grad_scale` and `found_inf` are what GradScaler leaves on the optimizer."""
+    for name, given in (("grad_scale", grad_scale), ("found_inf", found_inf)):
+        if isinstance(given, Tensor):
+            require_memory(name, given)
     unscale = None if grad_scale is None else grad_scale.reshape(()).reciprocal().double()
     overflowed = None if found_inf is None else torch.as_tensor(found_inf).reshape(()) != 0
     if max_grad_norm is None:

@@ -10,6 +10,8 @@ from typing import Any, Literal, TypedDict
 import torch
 from torch import Tensor
 
+from opforge import scalars, tensors
+
 ParamGroup = dict[str, Any]
 
 FORMAT = 1
@@ -41,6 +43,7 @@ _NOT_NEGATIVE = {
     "lr_decay": "lr_decay value",
     "initial_accumulator_value": "initial_accumulator_value value",
 }
+_FLAGS = ("amsgrad", "decoupled_weight_decay", "maximize", "nesterov")
 # A scheduler that decays to zero can overshoot by a rounding error.
 _LOWEST_LR = -1e-12
 
@@ -58,7 +61,7 @@ def check_group(group: ParamGroup, names: Sequence[str], *, read_devices: bool =
             if not (_LOWEST_LR if name == "lr" else 0) <= value < math.inf:
                 raise ValueError(f"Invalid {_NOT_NEGATIVE[name]}: {group[name]} ({name} must be finite and >= 0)")
     if "betas" in names:
-        if not hasattr(group["betas"], "__len__") or len(group["betas"]) != 2:
+        if isinstance(group["betas"], str) or not hasattr(group["betas"], "__len__") or len(group["betas"]) != 2:
             raise ValueError(f"betas must be two numbers, not {group['betas']!r}")
         for index, beta in enumerate(group["betas"]):
             if not 0 <= _number(f"betas[{index}]", beta, read_devices) < 1:
@@ -72,33 +75,39 @@ def check_group(group: ParamGroup, names: Sequence[str], *, read_devices: bool =
     _check_options(group)
 
 
-def _number(name: str, value: object, read_devices: bool) -> float:
+def _number(name: str, value: Any, read_devices: bool) -> float:
     if type(value) is float:
         return value
     if isinstance(value, Tensor):
         if value.numel() != 1:
             raise ValueError(f"Tensor {name} must be 1-element")
+        tensors.require_memory(name, value)
         return float(value.detach()) if value.is_cpu or read_devices else 0.0
-    if not isinstance(value, Real):
-        raise TypeError(f"{name} must be a number, not {value!r}")
+    scalars.check_number(name, value)
     return float(value)
 
 
 def _check_options(group: ParamGroup) -> None:
+    for name in _FLAGS:
+        scalars.check_flag(name, group.get(name))
     if group.get("differentiable"):
         raise ValueError("differentiable=True is not supported: autograd cannot see into the kernels. Use torch.optim")
     if not group.get("bias_correction", True):
         raise ValueError("bias_correction=False is not supported: opforge.optim always corrects the bias")
-    limit, seed = group["max_grad_norm"], group["seed"]
-    if limit is not None and (isinstance(limit, bool) or not isinstance(limit, Real) or not float(limit) > 0):
-        raise ValueError(f"max_grad_norm must be a positive number, inf to only measure, or None; got {limit!r}")
-    if not isinstance(seed, int) or not 0 <= seed < 2**64:
+    _check_limit(group["max_grad_norm"])
+    if not isinstance(seed := group["seed"], int) or not 0 <= seed < 2**64:
         raise ValueError(f"seed must be an int from 0 to 2**64 - 1, not {seed!r}")
     for name in ("master_weights", "stochastic_rounding"):
         if group[name] not in (True, False):
             raise TypeError(f"{name} must be True or False, not {group[name]!r}")
     if group["master_weights"] and group["stochastic_rounding"]:
         raise ValueError("master_weights and stochastic_rounding are alternatives: turn on one of them")
+
+
+def _check_limit(limit: object) -> None:
+    is_number = type(limit) is float or (isinstance(limit, Real) and not isinstance(limit, bool))
+    if limit is not None and not (is_number and limit > 0):  # type: ignore[operator]
+        raise ValueError(f"max_grad_norm must be a positive number, inf to only measure, or None; got {limit!r}")
 
 
 def check_parameters(group: ParamGroup) -> None:
@@ -115,7 +124,10 @@ def check_dtype(group: ParamGroup, dtype: torch.dtype) -> None:
 
 
 def common_max_grad_norm(groups: Sequence[ParamGroup]) -> float | None:
-    limits = {group["max_grad_norm"] for group in groups}
-    if len(limits) > 1:
-        raise ValueError(f"max_grad_norm clips all gradients together, so groups cannot differ in it: {limits}")
-    return next(iter(limits), None)
+    limits = [group["max_grad_norm"] for group in groups] or [None]
+    _check_limit(limit := limits[0])
+    if limits.count(limit) < len(limits):
+        listed = ", ".join(dict.fromkeys(map(repr, limits)))
+        raise ValueError(f"max_grad_norm clips all gradients together, so groups cannot differ in it: {listed}")
+    common: float | None = limit
+    return common

@@ -19,17 +19,18 @@ def _flags(group: ParamGroup) -> dict[str, bool]:
 class SGD(CompiledOptimizer, torch.optim.SGD):
     """`torch.optim.SGD` in one pass over memory, with the same arguments and defaults.
 
-    With momentum its state also has a `step`, which torch's class ignores. A sparse gradient is made
-    dense. `opforge.optim` describes the further options.
+    With momentum its state also has a `step`, which torch's class ignores. `opforge.optim`
+    describes the further options.
     """
 
     _update = Update(
         "sgd",
         sgd,
         hyperparameters=("lr", "momentum", "dampening", "weight_decay"),
-        slots=(Slot("momentum_buffer", when="momentum", set_by_first_step=True),),
+        slots=(Slot("momentum_buffer", when="momentum", set_by_first_step=True, moves_weights=True),),
         flags=_flags,
-        takes_sparse_gradients=True,
+        sparse_unless="weight_decay",
+        is_linear=True,
     )
 
     def __init__(

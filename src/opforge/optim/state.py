@@ -1,16 +1,17 @@
-"""The state of each parameter: which tensors it has, making them, and keeping the step counts together."""
+"""The state of each parameter: which tensors it has, and making and converting them."""
 
 from __future__ import annotations
 
 import functools
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from opforge import tensors
+from opforge.host.threads import cached_property
 from opforge.optim.batches import local
 from opforge.optim.options import ParamGroup
 from opforge.optim.updates import Slot
@@ -29,52 +30,51 @@ class StateSpec:
     def tensors_of(self, slot: Slot) -> tuple[StoredTensor, ...]:
         return self.codecs[slot].tensors(slot.name, slot.shape, slot.start)
 
-    @functools.cached_property
+    @cached_property
     def tensors(self) -> tuple[StoredTensor, ...]:
         """All that is in the state but the step count: the slots' tensors, and then those kept beside the weights."""
         of_slots = (tensor for slot in self.codecs for tensor in self.tensors_of(slot))
         return *of_slots, *_beside_the_weights(self.weights_codec)
 
-    @functools.cached_property
+    @cached_property
     def tensor_names(self) -> tuple[str, ...]:
         return tuple(tensor.name for tensor in self.tensors)
 
-    @functools.cached_property
+    @cached_property
     def uses_noise(self) -> bool:
         return any(codec.uses_noise for codec in (self.weights_codec, *self.codecs.values()))
 
-    @functools.cached_property
+    @cached_property
     def counters(self) -> tuple[str, ...]:
         """As in torch, an update that keeps nothing has no count either, unless the noise depends on it."""
         return ("step",) if self.tensors or self.uses_noise else ()
 
-    @functools.cached_property
+    @cached_property
     def names(self) -> tuple[str, ...]:
         return self.tensor_names + self.counters
 
-    def is_in(self, slot: Slot, state: State) -> bool:
-        return all(tensor.name in state for tensor in self.tensors_of(slot))
+    @cached_property
+    def required(self) -> tuple[str, ...]:
+        """What torch would find in any state that is not empty. It has no count if the first step sets all slots."""
+        slots = [slot for slot in self.codecs if not (slot.when or slot.set_by_first_step)]
+        return ("step",) * bool(slots) + tuple(tensor.name for slot in slots for tensor in self.tensors_of(slot))
+
+    @cached_property
+    def _set_by_first_step(self) -> tuple[str, ...]:
+        return tuple(tensor.name for slot in self.codecs if slot.set_by_first_step for tensor in self.tensors_of(slot))
 
     def restarts_count(self, state: State) -> bool:
         """Whether completing the state adds a slot that the rule sets only in step 1."""
-        return any(slot.set_by_first_step and not self.is_in(slot, state) for slot in self.codecs)
+        return any(state.get(name) is None for name in self._set_by_first_step)
+
+    def implied_count(self, state: State) -> int:
+        """For state that has none: if a slot is there that the first step sets, that step has been taken."""
+        return int(any(state.get(name) is not None for name in self._set_by_first_step))
 
     def lacking_bytes(self, state: State, param: Tensor) -> int:
-        """How much memory `completed` will take on this rank."""
-        shape = local(param).shape
-        return sum(each.shape(shape).numel() * each.dtype.itemsize for each in self.tensors if each.name not in state)
-
-    @torch.no_grad()
-    def completed(self, state: State, param: Tensor, group: ParamGroup) -> State:
-        """Return the state with whatever it lacks."""
-        new = {"step": 0} | state
-        for stored in self.tensors:
-            new[stored.name] = (
-                state[stored.name].to(stored.dtype) if stored.name in state else _new(stored, param, group)
-            )
-        if self.restarts_count(state):
-            new["step"] = 0
-        return new
+        """How much memory the tensors that are yet to be made will take on this rank."""
+        shape, lacking = local(param).shape, (each for each in self.tensors if state.get(each.name) is None)
+        return sum(each.shape(shape).numel() * each.dtype.itemsize for each in lacking)
 
 
 def state_spec(slots: Sequence[Slot], group: ParamGroup, dtype: torch.dtype) -> StateSpec:
@@ -113,44 +113,41 @@ def start_number(stored: StoredTensor, group: ParamGroup) -> float:
     return float(group[stored.start] if isinstance(stored.start, str) else stored.start)
 
 
-def _new(stored: StoredTensor, param: Tensor, group: ParamGroup) -> Tensor:
+def new_tensor(stored: StoredTensor, param: Tensor, group: ParamGroup, device: torch.device) -> Tensor:
     if stored.start == WEIGHTS:
-        return param.detach().to(stored.dtype, copy=True)
+        return param.detach().to(device, stored.dtype, copy=True)
     start = start_number(stored, group)
     value = complex(start, start) if stored.dtype.is_complex else start
     if stored.shape is like_parameter:
-        return torch.full_like(param, value, dtype=stored.dtype)
-    return torch.full(stored.shape(local(param).shape), value, dtype=stored.dtype, device=param.device)
+        return torch.full_like(param, value, dtype=stored.dtype, device=None if device == param.device else device)
+    return torch.full(stored.shape(local(param).shape), value, dtype=stored.dtype, device=device)
+
+
+def converted(
+    name: str, value: Tensor, param: Tensor, dtype: torch.dtype, device: torch.device, densifies: bool = False
+) -> Tensor:
+    """In the parameter's layout, so that no step has to copy it. Offload changes the layout itself."""
+    tensors.require_memory(f"the state's {name}", local(value))
+    if value.is_meta and device.type != "meta":
+        raise ValueError(f"the state's {name} is on the meta device, so it has no values for a parameter on {device}")
+    value = value.detach() if value.requires_grad else value
+    value = value.to_dense() if densifies else value
+    if not tensors.is_strided(value) or value.shape != param.shape or device != param.device:
+        return value.to(device, dtype)
+    if value.stride() == param.stride():
+        return value.to(device, dtype)
+    return torch.empty_like(param, dtype=dtype).copy_(value)
+
+
+def new_count(count: Any, device: torch.device) -> Tensor:
+    """A float32 scalar beside the rest of the state: the kernel counts, so a step that it skips needs no word of ours.
+
+    It has a storage of its own, because pickle would store a shared one again for each view.
+    """
+    if isinstance(count, Tensor):
+        return torch.empty((), dtype=torch.float32, device=device).copy_(local(count).detach().reshape(()))
+    return torch.full((), float(count), dtype=torch.float32, device=device)
 
 
 def state_device(param: Tensor, offloaded: bool) -> torch.device:
     return torch.device("cpu") if offloaded and not param.is_meta else param.device
-
-
-class StepCounts:
-    """Keeps each `state["step"]` a float32 view of one buffer on the device that keeps the parameter's state.
-
-    The kernel counts there, so a step that it skips needs no word from the host.
-    """
-
-    def __init__(self) -> None:
-        self._views: dict[int, Tensor] = {}
-
-    def gather(self, states: Mapping[Any, State], offloaded: bool) -> None:
-        """Take in every count, whether it is one of ours, someone else's tensor or a Python number."""
-        counted = {param: state for param, state in states.items() if isinstance(param, Tensor) and "step" in state}
-        if all(id(state["step"]) in self._views for state in counted.values()):
-            return
-        by_device = defaultdict(list)
-        for param, state in counted.items():
-            by_device[state_device(param, offloaded)].append(state)
-        self._views = {}
-        for device, members in by_device.items():
-            numbers = [0.0 if isinstance(state["step"], Tensor) else float(state["step"]) for state in members]
-            # An inference tensor could not be loaded into later.
-            with torch.inference_mode(False), torch.no_grad():
-                views = torch.tensor(numbers, dtype=torch.float32, device=device).unbind()
-                for state, view in zip(members, views, strict=True):
-                    if isinstance(state["step"], Tensor):
-                        view.copy_(state["step"].reshape(()))
-                    state["step"] = self._views[id(view)] = view

@@ -33,7 +33,8 @@ class CachedBatch:
     """A batch without its gradients, which the optimizer must not keep alive."""
 
     def __init__(self, step: BatchStep) -> None:
-        self._sites, self.batch = step.sites, Batch(step.batch.spec, list(step.batch.params), [])
+        self._kind, self._sites = type(step), step.sites
+        self.batch = Batch(step.batch.spec, list(step.batch.params), [])
         self._tensor_ids = {name: ids for name, ids in step.settings.on_device.items() if name == "tensor_id"}
         self._settings: tuple[tuple[object, ...], Settings] | None = None
         """The group's keys and values when they were last checked, and what they came to."""
@@ -49,7 +50,7 @@ class CachedBatch:
             settings = Settings.of(variant, {**scalars, **self._tensor_ids})
             is_constant = not any(_may_change_in_place(group[name]) for name in variant.update.hyperparameters)
             self._settings = (contents, settings) if is_constant else None
-        step = BatchStep(self._sites, self.batch, settings)
+        step = self._kind(self._sites, self.batch, settings)
         return step if step.repeat(states, mode) else None
 
 

@@ -1,15 +1,17 @@
-"""Plan a step and run it: split the groups into batches, make their state, and check every launch before any runs."""
+"""Plan a step and run it. All that can fail, from checking to taking memory, is done before the first write."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from opforge.optim import batches, clipping, options
+from opforge import tensors
+from opforge.host import signals
+from opforge.optim import batches, clipping, options, sparse_step
 from opforge.optim.batch_step import BatchSites, BatchStep, Settings
 from opforge.optim.batches import Batch, BatchSpec
 from opforge.optim.clipping import Clipping, Mode
@@ -17,18 +19,20 @@ from opforge.optim.graphs import Variant, variant_of
 from opforge.optim.offload import Offload
 from opforge.optim.offload.batch import OffloadedBatchStep
 from opforge.optim.options import ParamGroup
-from opforge.optim.state import State, StepCounts
+from opforge.optim.sparse_step import SparseStep
+from opforge.optim.state import state_device
+from opforge.optim.state_keeper import Changes, StateKeeper, States, Target
 from opforge.optim.step_cache import CachedBatch, CachedGroup
 from opforge.optim.updates import Update
 from opforge.rules.codecs import Plain
 from opforge.torch_internals import is_fsdp1_parameter
+from opforge.workspace import Workspace
 
 _Groups = Sequence[ParamGroup]
-_States = MutableMapping[Tensor, State]
+_Step = BatchStep | OffloadedBatchStep
 
 # Keeps the random streams of a tensor's shards apart from those of other tensors.
 _SHARD_STRIDE = 1_000_003
-_NO_OFFLOAD = contextlib.nullcontext()
 
 
 class StepPlanner:
@@ -37,34 +41,54 @@ class StepPlanner:
     The groups and the states are passed to each call, because frameworks replace them on the optimizer.
     """
 
-    def __init__(
-        self, update: Update, offload: Offload | None, counts: StepCounts, warn: Callable[[str], None]
-    ) -> None:
-        self._update, self._offload, self._counts, self._warn = update, offload, counts, warn
+    def __init__(self, update: Update, offload: Offload | None, warn: Callable[[str], None]) -> None:
+        self._update, self._offload, self._warn = update, offload, warn
+        self.keeper = StateKeeper(warn)
+        self.decision: Clipping | None = None
+        """That of the last step, if it had something to clip or unscale by."""
         self._sites: dict[tuple[int, BatchSpec], BatchSites] = {}
         """By group number and spec, for the batches that are not offloaded."""
+        self._sparse_sites: dict[int, BatchSites] = {}
+        """By the id of a parameter whose last gradient was stepped row by row."""
         self._cached: list[CachedGroup] | None = None
+        self._is_partly_stepped = False
 
-    def step(
-        self, groups: _Groups, states: _States, grad_scale: Tensor | None, found_inf: Tensor | None
-    ) -> Clipping | None:
-        """`grad_scale` and `found_inf` are GradScaler's. Returns None if there was nothing to clip or unscale by."""
+    def check_intact(self) -> None:
+        if self._is_partly_stepped:
+            raise RuntimeError(
+                "a step failed half way, so only some weights were updated: "
+                "load a checkpoint into the model and the optimizer"
+            )
+
+    def step(self, groups: _Groups, states: States, grad_scale: Tensor | None, found_inf: Tensor | None) -> None:
+        """`grad_scale` and `found_inf` are GradScaler's."""
+        self.check_intact()
         limit = options.common_max_grad_norm(groups)
         mode = clipping.mode(limit is not None, grad_scale is not None, found_inf is not None)
         if self._offload:
             self._offload.begin_step(groups, scaled=grad_scale is not None or found_inf is not None)
         repeated = self._repeat(groups, states, mode)
-        steps = self._prepare(groups, states, mode) if repeated is None else repeated
-        decision = clipping.decide(steps, limit, grad_scale, found_inf) if mode.scalars else None
-        with self._offload.stepping(steps, decision) if self._offload else _NO_OFFLOAD:
-            for step in steps:
-                if isinstance(step, BatchStep):
-                    step.run(decision)
-        if repeated is None:
-            self._cached = self._cache(groups, states, mode, steps)
-        return decision
+        if repeated and len(repeated) == 1 and repeated[0].is_atomic:
+            decision = clipping.decide(repeated, limit, grad_scale, found_inf) if mode.scalars else None
+            self.decision = decision
+            repeated[0].run(decision)
+            return
+        with signals.Deferred(), contextlib.ExitStack() as resources:
+            with self.keeper.transaction(states):
+                steps = self._prepare(groups, states, mode) if repeated is None else repeated
+                decision = clipping.decide(steps, limit, grad_scale, found_inf) if mode.scalars else None
+                workspace = Workspace()
+                writes = [step.ready(decision, workspace) for step in steps if isinstance(step, BatchStep)]
+                if self._offload:
+                    writes.append(resources.enter_context(self._offload.ready(steps, decision)))
+                cached = self._cache(groups, states, mode, steps) if repeated is None else self._cached
+            self._cached, self.decision, self._is_partly_stepped = cached, decision, True
+            workspace.release()
+            for write in writes:
+                write()
+            self._is_partly_stepped = False
 
-    def _repeat(self, groups: _Groups, states: _States, mode: Mode) -> Sequence[BatchStep] | None:
+    def _repeat(self, groups: _Groups, states: States, mode: Mode) -> Sequence[BatchStep] | None:
         """Assume that the tensors are like the last step's. Returns None if they are not."""
         if self._cached is None or len(groups) != len(self._cached):
             return None
@@ -83,10 +107,8 @@ class StepPlanner:
                 steps.append(step)
         return steps
 
-    def _cache(
-        self, groups: _Groups, states: _States, mode: Mode, steps: Sequence[BatchStep | OffloadedBatchStep]
-    ) -> list[CachedGroup] | None:
-        # Offloaded state and sparse gradients need Python on every step.
+    def _cache(self, groups: _Groups, states: States, mode: Mode, steps: Sequence[_Step]) -> list[CachedGroup] | None:
+        # Offloaded state, and gradients that are made dense, need Python on every step.
         if any(isinstance(step, OffloadedBatchStep) or step.batch.grads_are_copies for step in steps):
             return None
         stepped = {id(step.sites): step for step in steps if isinstance(step, BatchStep)}
@@ -98,71 +120,104 @@ class StepPlanner:
             count = len(own.batch.params) if own else 0
             if number < len(groups) and (step := self._widened(groups, number, spec, count, states, mode) or own):
                 cached[number].append(CachedBatch(step))
+        if sparse := {id(step.batch.params[0]): step for step in steps if isinstance(step, SparseStep)}:
+            for group, own_batches in zip(groups, cached, strict=True):
+                own_batches += (CachedBatch(sparse[id(param)]) for param in group["params"] if id(param) in sparse)
         return [CachedGroup(group["params"], own) for group, own in zip(groups, cached, strict=True)]
 
     def _widened(
-        self, groups: _Groups, number: int, spec: BatchSpec, stepped: int, states: _States, mode: Mode
+        self, groups: _Groups, number: int, spec: BatchSpec, stepped: int, states: States, mode: Mode
     ) -> BatchStep | None:
         """Plan for the parameters that have their state but had no gradient, so that any set of gradients repeats."""
         group = groups[number]
-        if stepped == len(group["params"]) or not spec.is_plain or not self._sites[number, spec].update.has_stub:
+        params = [param for param in group["params"] if id(param) not in self._sparse_sites]
+        if stepped == len(params) or not spec.is_plain or not self._sites[number, spec].update.has_stub:
             return None
         # What is wrong with a parameter that has no gradient is no error yet.
         with contextlib.suppress(RuntimeError, TypeError, ValueError):
-            names = set(self._read_group(group, spec)[0].state.names)
-            batch = batches.with_stand_ins([p for p in group["params"] if names.issubset(states.get(p, ()))], spec)
+            target = Target(self._read_group(group, spec)[0].state, group, spec.device)
+            ready = [p for p in params if p.grad is not None or self.keeper.is_ready(states, p, target)]
+            batch = batches.with_stand_ins(ready, spec)
             if len(batch.params) > stepped and (step := self._plan(groups, number, batch)).expect(states, mode):
                 return step
         return None
 
-    def _prepare(self, groups: _Groups, states: _States, mode: Mode) -> Sequence[BatchStep | OffloadedBatchStep]:
-        """Make the state that is lacking and check everything. After an error, the state is as it was."""
+    def _prepare(self, groups: _Groups, states: States, mode: Mode) -> Sequence[_Step]:
+        """Make or convert the state where that is needed, and check everything."""
         self._cached = None
-        planned = list(self._plan_all(groups))
-        steps = [step for _, step in planned]
-        lacking = [(group, step, _lacking_state(step.batch, step.variant, states)) for group, step in planned]
-        replaced = [(param, dict(states.get(param, {}))) for _, _, params in lacking for param in params]
-        try:
-            if self._offload:
-                self._offload.allocate_state(steps, states, {param for param, _ in replaced})
-            for group, step, params in lacking:
-                for param in params if isinstance(step, BatchStep) else ():
-                    states[param].update(step.variant.state.completed(states[param], param, group))
-            # Only now, and once: this moves the counts of every group.
-            self._counts.gather(states, bool(self._offload))
-            for step in steps:
-                step.prepare(states, mode)
-        except BaseException:
-            for param, state in replaced:
-                states[param] = state
-                if not state:
-                    del states[param]
-            raise
+        planned = list(self._plan_all(groups, states))
+        steps, pending = [step for _, step in planned], list[tuple[Tensor, Target, Changes]]()
+        for group, step in planned:
+            sparse = sparse_step.sparse_names(step.variant) if isinstance(step, SparseStep) else ()
+            device = state_device(step.batch.params[0], bool(self._offload))
+            target = Target(step.variant.state, group, device, isinstance(step, OffloadedBatchStep), sparse)
+            pending += ((p, target, new) for p in step.batch.params if (new := self.keeper.plan(states, p, target)))
+        if self._offload:
+            self._offload.check_memory(steps, states, {param for param, _, _ in pending})
+        for change in pending:
+            self.keeper.apply(states, *change)
+        if self._offload:
+            self._offload.allocate_state(steps, states)
+        for step in steps:
+            step.prepare(states, mode)
+        if self._sparse_sites:
+            self._check_rows_apart(steps)
         return steps
 
-    def _plan_all(self, groups: _Groups) -> Iterator[tuple[ParamGroup, BatchStep | OffloadedBatchStep]]:
+    def _check_rows_apart(self, steps: Sequence[_Step]) -> None:
+        """Rows are gathered before any write, so of two updates to shared memory one would be lost."""
+        own = [tensor for step in steps if isinstance(step, SparseStep) for tensor in step.written()]
+        others = [param for step in steps if not isinstance(step, SparseStep) for param in step.batch.params]
+        own, others = ([each for each in some if tensors.is_in_memory(each)] for some in (own, others))
+        labels = ["a parameter with a sparse gradient or its state"] * len(own) + ["another parameter"] * len(others)
+        writes = [True] * len(own) + [False] * len(others)
+        footprint = tensors.Footprint(self._update.name, labels.__getitem__, own + others, writes)
+        footprint.check(own + others, list(map(Tensor.data_ptr, own + others)))
+
+    def _plan_all(self, groups: _Groups, states: States) -> Iterator[tuple[ParamGroup, _Step]]:
         for number, group in enumerate(groups):
+            by_rows: list[Batch] = []
             for batch in batches.split(group["params"]):
-                if self._update.takes_sparse_gradients and any(grad.is_sparse for grad in batch.grads):
-                    self._warn("sparse gradients are made dense, so torch.optim is faster on large embeddings")
-                    dense = [grad.to_dense() if grad.is_sparse else grad for grad in batch.grads]
-                    batch = batch._replace(grads=dense, grads_are_copies=True)
-                if self._offload and self._offload.takes(batch.spec):
+                if self._update.sparse_unless and (self._sparse_sites or any(each.is_sparse for each in batch.grads)):
+                    batch = self._without_sparse(group, batch, states, by_rows)
+                if batch.params and self._offload and self._offload.takes(batch.spec):
                     variant, scalars = self._read_group(group, batch.spec)
                     self._check_new_batch(group, batch, variant)
                     yield group, self._offload.plan(number, group, batch, variant, scalars)
-                    continue
-                yield group, self._plan(groups, number, batch)
+                elif batch.params:
+                    yield group, self._plan(groups, number, batch)
+            for batch in by_rows:
+                yield group, self._plan(groups, number, batch, by_rows=True)
 
-    def _plan(self, groups: _Groups, number: int, batch: Batch) -> BatchStep:
+    def _without_sparse(self, group: ParamGroup, batch: Batch, states: States, by_rows: list[Batch]) -> Batch:
+        """Move the parameters that can be stepped row by row to `by_rows`, and make the others' gradients dense."""
+        variant, cause = self._read_group(group, batch.spec)[0], str(self._update.sparse_unless)
+        params, grads, are_copies = [], [], False
+        for param, grad in zip(batch.params, batch.grads, strict=True):
+            if grad.is_sparse and not options.is_zero(group[cause]):
+                self._warn(f"sparse gradients are made dense, which is slow, because {cause} changes every row")
+            elif grad.is_sparse and tensors.is_in_memory(param):
+                if sparse_step.can_step_rows(variant, states.get(param) or {}, grad):
+                    by_rows.append(Batch(batch.spec, [param], [grad]))
+                    continue
+                self._warn("sparse gradients are made dense, which is slow, because the parameter's momentum is dense")
+            self._sparse_sites.pop(id(param), None)
+            params.append(param)
+            grads.append(grad.to_dense() if grad.is_sparse else grad)
+            are_copies |= grad.is_sparse
+        return Batch(batch.spec, params, grads, are_copies)
+
+    def _plan(self, groups: _Groups, number: int, batch: Batch, by_rows: bool = False) -> BatchStep:
         group = groups[number]
         variant, scalars = self._read_group(group, batch.spec)
-        if (sites := self._sites.get((number, batch.spec))) is None:
-            self._check_new_batch(group, batch, variant)
-            sites = self._sites[number, batch.spec] = BatchSites()
+        self._check_new_batch(group, batch, variant)
+        if by_rows:
+            sites = self._sparse_sites.setdefault(id(batch.params[0]), BatchSites())
+        else:
+            sites = self._sites.setdefault((number, batch.spec), BatchSites())
         if variant.state.uses_noise:
             scalars["tensor_id"] = sites.tensor_ids(_tensor_ids(groups, number, batch), batch.spec.device)
-        return BatchStep(sites, batch, Settings.of(variant, scalars))
+        return (SparseStep if by_rows else BatchStep)(sites, batch, Settings.of(variant, scalars))
 
     def _read_group(self, group: ParamGroup, spec: BatchSpec) -> tuple[Variant, dict[str, float | Tensor]]:
         """Check the hyperparameters, and return the variant that they choose and the rule's scalars."""
@@ -190,11 +245,6 @@ class StepPlanner:
                 "bfloat16 moments lose small changes: a second moment cannot decay, and small updates do not "
                 "move the weights. Pass master_weights=True or stochastic_rounding=True"
             )
-
-
-def _lacking_state(batch: Batch, variant: Variant, states: _States) -> list[Tensor]:
-    names = set(variant.state.names)
-    return [param for param in batch.params if not names.issubset(states.get(param, ()))]
 
 
 def _tensor_ids(groups: _Groups, number: int, batch: Batch) -> list[int]:

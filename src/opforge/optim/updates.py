@@ -24,6 +24,8 @@ class Slot(NamedTuple):
     """A hyperparameter. While that is zero or false, the slot is not made and the rule is called without it."""
     set_by_first_step: bool = False
     """Whether the rule sets it when `step` is 1. Saved state may then lack it, and making it restarts the count."""
+    moves_weights: bool = False
+    """Whether it moves weights whose gradient is zero. It is then sparse while the gradients are, to know its rows."""
 
     def is_used(self, group: ParamGroup) -> bool:
         return self.when is None or not (group[self.when] is None or is_zero(group[self.when]))
@@ -53,5 +55,10 @@ class Update:
     stages: tuple[Stage, ...] = ()
     flags: Callable[[ParamGroup], Mapping[str, bool]] = _no_flags
     """The arguments that the rule may branch on. It is traced once for each combination."""
-    takes_sparse_gradients: bool = False
-    """If so, they are made dense."""
+    sparse_unless: str | None = None
+    """A hyperparameter. While that is zero, a sparse gradient steps only its own rows, and otherwise it is made dense.
+
+    None refuses sparse gradients.
+    """
+    is_linear: bool = False
+    """Whether the rule, on those rows and with no state, is `param - lr * grad`. They then need no gathering."""

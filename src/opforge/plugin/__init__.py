@@ -1,4 +1,4 @@
-"""The start-up hook. It waits for DeepSpeed's modules, and patches each one as soon as it has run.
+"""The start-up hook. It waits for DeepSpeed's and accelerate's modules, and patches each one as soon as it has run.
 
 Every Python process imports this, so it imports nothing that the interpreter has not loaded already.
 """
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-# In the order in which they finish running.
+# DeepSpeed's are in the order in which they finish running.
 WATCHED = (
     "op_builder.builder",
     "deepspeed.ops.op_builder.builder",
@@ -24,6 +24,7 @@ WATCHED = (
     "deepspeed.runtime.zero.muon.original_muon",
     "deepspeed.runtime.engine",
     "deepspeed",
+    "accelerate.accelerator",
 )
 
 
@@ -43,7 +44,7 @@ def _wanted() -> bool:
 
 def _module_has_run(module: "ModuleType") -> None:
     # Other projects have a top-level op_builder too, and so does DeepSpeed's own setup.py.
-    if _wanted() and "deepspeed" in sys.modules:
+    if _wanted() and ("deepspeed" in sys.modules or not module.__name__.startswith("op_builder")):
         from opforge.plugin import patches
 
         patches.apply(module)

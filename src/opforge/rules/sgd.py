@@ -22,7 +22,8 @@ def sgd(
         grad = grad + weight_decay * param
     if momentum_buffer is None:
         return {"param": param - lr * grad}
-    # The first gradient enters undamped.
-    velocity = where(step == 1, grad, momentum * momentum_buffer + (1 - dampening) * grad)
+    # The first gradient enters undamped. torch has no count, so a buffer that someone has filled is used at any count.
+    is_first = (step == 1) & (momentum_buffer == 0)
+    velocity = where(is_first, grad, momentum * momentum_buffer + (1 - dampening) * grad)
     direction = grad + momentum * velocity if nesterov else velocity
     return {"param": param - lr * direction, "momentum_buffer": velocity}

@@ -14,6 +14,8 @@ import weakref
 import torch
 from torch import Tensor
 
+from opforge.tensors import is_in_memory
+
 _log = logging.getLogger("opforge")
 _HUGE_PAGE = 2 << 20
 
@@ -97,7 +99,7 @@ def extent(tensor: Tensor) -> range:
 
 def is_pinned(tensor: Tensor) -> bool:
     """By torch, or by lying wholly in a tensor from `locked`."""
-    if not tensor.is_cpu or tensor.layout != torch.strided:
+    if not tensor.is_cpu or not is_in_memory(tensor):
         return False
     span = extent(tensor)
     if any(start <= span.start and span.stop <= start + size for start, (size, _) in _locked.copy().items()):

@@ -34,7 +34,9 @@ class HostBlock:
 
     def __init__(self, size: int) -> None:
         self.size, self.is_pinned = size, False
-        self._memory = memory.pages(max(size, 1))
+        self._mapping = memory.pages(max(size, 1))
+        # Tensors refer to this view, so that we learn of their end while the memory is still mapped.
+        self._memory = memoryview(self._mapping)
         # All cores fault the pages in here; pinning would do it on one.
         self.tensor(torch.uint8, size).zero_()
 
@@ -55,14 +57,15 @@ class HostBlock:
             _warn_unpinned(str(error))
             return
         self.is_pinned = True
-        weakref.finalize(self._memory, _unpin, context, address, os.getpid()).atexit = False
+        weakref.finalize(self._memory, _unpin, context, address, os.getpid(), self._mapping).atexit = False
         if hasattr(mmap, "MADV_DONTFORK"):
             # Pinned pages cannot be copied on write, so each DataLoader worker would get a copy of them all.
-            self._memory.madvise(mmap.MADV_DONTFORK)
-            _not_inherited.add(self._memory)
+            self._mapping.madvise(mmap.MADV_DONTFORK)
+            _not_inherited.add(self._mapping)
 
 
-def _unpin(context: driver.Context, address: ctypes.c_void_p, owner: int) -> None:
+def _unpin(context: driver.Context, address: ctypes.c_void_p, owner: int, mapping: mmap.mmap) -> None:
+    """The `mapping` is unmapped when this lets go of it."""
     if os.getpid() == owner:
         with context:
             # The device may still be copying. Its errors are for torch to report.

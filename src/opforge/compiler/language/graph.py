@@ -9,12 +9,12 @@ import dataclasses
 import enum
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import torch
 
 from opforge.compiler.language.layouts import Format, Kind, Layout, Packed
+from opforge.host.threads import cached_property
 
 
 class Level(enum.IntEnum):

@@ -15,7 +15,7 @@ from opforge.compiler.codegen.job import FIELDS
 from opforge.compiler.language.graph import Graph
 from opforge.compiler.runtime import llvm
 from opforge.compiler.runtime.kernel import Kernel, debug
-from opforge.host import cores, threads
+from opforge.host import cores, signals, threads
 
 # For fewer elements, waking the other threads takes longer than the work.
 _OPENMP_FROM, _PYTHON_THREADS_FROM = 1 << 13, 1 << 19
@@ -71,5 +71,6 @@ def _run_without_openmp(library: llvm.Library, status: int, job: bytes) -> None:
     # Calls through CFUNCTYPE release the GIL.
     work = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_void_p, number, number)(library.addresses["work"])
     counter = number()
-    threads.run_on_each(lambda thread: work(job, ctypes.byref(counter), thread, count), count)
-    ctypes.CFUNCTYPE(None, ctypes.c_char_p)(library.addresses["finish"])(job)
+    with signals.Deferred():
+        threads.run_on_each(lambda thread: work(job, ctypes.byref(counter), thread, count), count)
+        ctypes.CFUNCTYPE(None, ctypes.c_char_p)(library.addresses["finish"])(job)

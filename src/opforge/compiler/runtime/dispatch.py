@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -15,7 +14,7 @@ from opforge.compiler.runtime.plan import Plan, Scalars
 from opforge.compiler.runtime.stub import Bound
 from opforge.compiler.runtime.unpacked import UnpackedPlan
 from opforge.compiler.runtime.work import Work
-from opforge.torch_internals import set_frame_hook
+from opforge.torch_internals import outside_modes, set_frame_hook
 
 _Options = tuple[Hashable, ...]
 _MOST_KEYS, _MOST_PLANS_PER_KEY = 1 << 12, 8
@@ -33,17 +32,20 @@ class Reduced(NamedTuple):
         return eager.reduce_in_order(self.op, self.per_tensor)
 
 
-class Launch(Protocol):
+class Launch(NamedTuple):
+    """A plan with the tensors that it has checked."""
+
+    plan: Plan
+    bound: Bound
+
     def __call__(self, scalars: Sequence[float], device_scalars: Tensors = ()) -> dict[str, Reduced]:
-        """Run the rule on the checked tensors, and return its reductions by name."""
-
-
-def _launch(plan: Plan, bound: Bound, scalars: Sequence[float], device_scalars: Tensors = ()) -> dict[str, Reduced]:
-    if not (reductions := plan.work.graph.reductions) and not device_scalars:
-        plan.launch(bound, tuple(scalars), ())
-        return {}
-    results = zip(reductions.items(), plan.run(bound, scalars, device_scalars), strict=True)
-    return {name: Reduced(node.detail, values) for (name, node), values in results}
+        """Run the rule, and return its reductions by name."""
+        plan, bound = self
+        if not (reductions := plan.work.graph.reductions) and not device_scalars:
+            plan.launch(bound, tuple(scalars), ())
+            return {}
+        results = zip(reductions.items(), plan.run(bound, scalars, device_scalars), strict=True)
+        return {name: Reduced(node.detail, values) for (name, node), values in results}
 
 
 class CallSite:
@@ -63,7 +65,7 @@ class CallSite:
         if launch := self.repeat(graph, operands):
             return launch
         self._plan = plan = Plan(graph.name, Work(graph), operands, self._optional)
-        return functools.partial(_launch, plan, plan.first_bound(operands))
+        return Launch(plan, plan.first_bound(operands))
 
     def repeat(self, graph: Graph, operands: Sequence[Any]) -> Launch | None:
         """`prepare`, but only for tensors with the types, dtypes, devices, sizes and strides of last time."""
@@ -71,7 +73,7 @@ class CallSite:
         if plan is None or plan.work.graph is not graph:
             return None
         bound = plan.bind(operands) or plan.check(operands)
-        return bound and functools.partial(_launch, plan, bound)
+        return bound and Launch(plan, bound)
 
     def expect(self, graph: Graph, operands: Tensors) -> bool:
         """Plan for `repeat`, with stand-ins for the optional tensors. Return whether the host stub will take it."""
@@ -109,14 +111,15 @@ class Dispatcher:
     def prepare(self, op: str, tensors: Tensors, options: _Options = ()) -> Launch:
         """Check and compile, changing nothing."""
         known = _plans.get((self, op, options, tensors[0].numel()), []) if isinstance(tensors[0], Tensor) else []
-        return functools.partial(_launch, *self._plan(op, tensors, options, known))
+        return Launch(*self._plan(op, tensors, options, known))
 
     def _plan(self, op: str, tensors: Tensors, options: _Options, known: list[Plan]) -> tuple[Plan, Bound]:
-        for plan in known:
-            if bound := plan.bind(tensors) or plan.check(tensors):
-                return plan, bound
-        work = self.planner(op, *tensors, *options)
-        plan = (UnpackedPlan if work.size % work.graph.granule else Plan)(op, work, tensors)
+        with outside_modes(tensors):
+            for plan in known:
+                if bound := plan.bind(tensors) or plan.check(tensors):
+                    return plan, bound
+            work = self.planner(op, *tensors, *options)
+            plan = (UnpackedPlan if work.size % work.graph.granule else Plan)(op, work, tensors)
         if len(_plans) >= _MOST_KEYS:
             forget_plans()
         _plans[self, op, options, tensors[0].numel()] = [plan, *known][:_MOST_PLANS_PER_KEY]

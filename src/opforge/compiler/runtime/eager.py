@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -70,6 +73,18 @@ def run(
         tensors[part.tensor].copy_(values[node].to(tensors[part.tensor].dtype))
     for slot, node in zip(results, graph.reductions.values(), strict=True):
         slot.copy_(reduce_in_order(node.detail, torch.stack(partials[node])))
+
+
+def temporary_bytes(graph: Graph, first: Tensor) -> int:
+    """The most memory that `run` takes for an entry with this first tensor: a chunk of each value that is alive."""
+    return 8 * _most_alive(graph) * min(first.numel(), _CPU_CHUNK if first.is_cpu else _DEVICE_CHUNK)
+
+
+@functools.cache
+def _most_alive(graph: Graph) -> int:
+    nodes = graph.nodes_at(Level.ELEMENT)
+    last_reads = Counter({arg: node for node in nodes for arg in node.args if arg.level == Level.ELEMENT}.values())
+    return max(itertools.accumulate((1 - last_reads[node] for node in nodes), initial=len(graph.stores) + 2))
 
 
 def _flat(tensor: Tensor) -> Tensor:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-# LLVM's global context is not safe to use from two threads.
-_lock = threading.Lock()
+from opforge.host import signals, threads
+
+# LLVM's global context is not safe to use from two threads. Nor may Ctrl-C strike while an object changes its owner.
+_lock = threads.lock_that_forks_wait_for()
 
 
 class Target(NamedTuple):
@@ -39,15 +40,14 @@ def _binding() -> Any:
 
 @functools.cache
 def host() -> Target:
-    binding = _binding()
-    binding.check_jit_execution()
-    if not (triple := binding.get_process_triple()).startswith(("x86_64", "aarch64", "arm64")):
-        raise RuntimeError(f"there is no code generator for {triple}")
-    try:
-        features = binding.get_host_cpu_features().flatten()
-    except RuntimeError:
-        return Target(triple, "generic", "")
-    return Target(triple, binding.get_host_cpu_name(), features)
+    with signals.Deferred(), _lock:
+        (binding := _binding()).check_jit_execution()
+        if not (triple := binding.get_process_triple()).startswith(("x86_64", "aarch64", "arm64")):
+            raise RuntimeError(f"there is no code generator for {triple}")
+        try:
+            return Target(triple, binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten())
+        except RuntimeError:
+            return Target(triple, "generic", "")
 
 
 def _optimize(source: str, target: Target, jit: bool) -> tuple[Any, Any]:
@@ -67,14 +67,15 @@ def _optimize(source: str, target: Target, jit: bool) -> tuple[Any, Any]:
 
 
 def assembly(source: str, target: Target) -> str:
-    with _lock:
+    with signals.Deferred(), _lock:
         module, machine = _optimize(source, target, jit=False)
-        return str(machine.emit_assembly(module))
+        with module, machine:
+            return str(machine.emit_assembly(module))
 
 
 def load(source: str, target: Target, functions: Sequence[str]) -> Library:
     """Compile into this process."""
-    with _lock:
+    with signals.Deferred(), _lock:
         engine = _binding().create_mcjit_compiler(*_optimize(source, target, jit=True))
         engine.finalize_object()
         return Library({name: engine.get_function_address(name) for name in functions}, engine)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any
 
@@ -18,8 +18,12 @@ from opforge.compiler.runtime.eager import Tensors
 from opforge.compiler.runtime.kernel import debug
 from opforge.compiler.runtime.stub import Bind, Bound, Launcher
 from opforge.compiler.runtime.work import Work
+from opforge.host import signals
+from opforge.workspace import Workspace, on_copies, writing_to
 
 Scalars = tuple[float, ...]
+Write = Callable[[], list[Tensor]]
+"""What is left of a run when all that can fail has been done. It returns the new tensors."""
 
 
 class Plan:
@@ -56,6 +60,7 @@ class Plan:
             self._binding = Binding(tensors.Footprint(op, name, operands, self._writes), operands, count, ignored)
 
         self._launchers: list[Launcher] = []
+        self._table_bytes, self._tried = 0, set[int]()
         self._staged: dict[int, Plan | None] = {}
         """The entries that run alone, on copies or in the interpreter, and the plans for their copies."""
         self._is_idle = not graph.is_ragged and (not work.groups * work.size or self._device.type == "meta")
@@ -63,7 +68,9 @@ class Plan:
         if self._binding and self._launchers:
             self._binding.use_stub(operands, first_optional, address_mask)
 
-        self.launch: Launcher = self._launchers[0] if len(self._launchers) == 1 and not self._staged else self._run
+        self.is_atomic = len(self._launchers) == 1 and not self._staged
+        """Whether a run is one call of compiled code, which nothing can stop half way."""
+        self.launch: Launcher = self._launchers[0] if self.is_atomic else self._run
         """Runs a graph that has no reductions and no device scalars. Its last argument is empty."""
         self.bind: Bind = (self._binding and self._binding.bind) or _nothing
         """The host stub's comparison. Where it returns None, try `check`."""
@@ -111,6 +118,7 @@ class Plan:
                 kernel = backends.kernel(exact, self._device, group_size, list(sizes.values()), addresses)
                 self._launchers.append(self.work.launcher(kernel, self._device, sizes, count))
                 address_mask |= kernel.address_mask
+                self._table_bytes = max(self._table_bytes, kernel.table_bytes)
         return address_mask
 
     def check(self, operands: Sequence[Any]) -> Bound | None:
@@ -130,57 +138,80 @@ class Plan:
         present, device = binding.rank_of(bound, self._count), eager.scalar_device(self._device)
         allocate = torch_internals.allocator((present,), (1,), torch.float64, device)
         results = [allocate() for _ in self.work.graph.reductions]
-        self._run(bound, tuple(scalars), [self._on(device, tensor, present) for tensor in device_scalars], results)
+        self._run(bound, tuple(scalars), device_scalars, results)
         return results
 
-    def _on(self, device: torch.device, number: Tensor, present: int) -> Tensor:
-        if number.numel() not in (1, self._count, present):
+    def _run(self, bound: Bound, scalars: Scalars, numbers: Sequence[Any], results: Tensors = ()) -> list[Tensor]:
+        with torch_internals.outside_modes(bound[1]):
+            if self.is_atomic:
+                return self.ready(bound, scalars, numbers, None, results)()
+            write = self.ready(bound, scalars, numbers, workspace := Workspace(), results)
+            with signals.Deferred():
+                workspace.release()
+                return write()
+
+    def ready(
+        self, bound: Bound, scalars: Scalars, numbers: Tensors, workspace: Workspace | None, results: Tensors = ()
+    ) -> Write:
+        """Take memory and compile, changing nothing. `numbers` are the device scalars."""
+        numbers, writes = [self._device_scalar(number, bound) for number in numbers], list[Write]()
+        for launch in self._launchers:
+            references = [word for number in numbers for word in (number.data_ptr(), *self._strides(number))]
+            writes.append(functools.partial(launch, bound, scalars, (*references, *map(Tensor.data_ptr, results))))
+        if workspace:
+            workspace.set_aside(self._device, self._table_bytes)
+            for position in self._staged:
+                if (rank := binding.rank_of(bound, position)) >= 0:
+                    own = [each.view(-1)[sum(compress((position, rank), self._strides(each)))] for each in numbers]
+                    entry, slots = bound[1][position :: self._count], [result[rank] for result in results]
+                    writes.append(self._ready_staged(position, entry, scalars, own, workspace, slots))
+        return functools.partial(self._write, bound, writes, numbers)
+
+    def _write(self, bound: Bound, writes: list[Write], kept_alive: Tensors) -> list[Tensor]:
+        outputs = [allocate() for allocate in self.work.allocators(self._device)] if self._is_idle else []
+        for write in writes:
+            outputs = write()
+        if not self._launchers:
+            torch_internals.mark_changed(bound[2])
+        return outputs
+
+    def _device_scalar(self, number: Tensor, bound: Bound) -> Tensor:
+        if number.numel() != 1 and number.numel() not in (self._count, binding.rank_of(bound, self._count)):
             raise ValueError(f"{self.op}: a scalar must have one value, not {number.numel()}")
-        if number.dtype is torch.float64 and number.device == device and tensors.is_dense(number):
-            return number
-        return number.detach().to(device).double().resolve_neg().contiguous()
+        return tensors.scalar_on(self.op, number, self._device) if self._binding else number.detach()
 
     def _strides(self, number: Tensor) -> tuple[bool, bool]:
         """Whether a device scalar has a value for each entry, and whether for each that takes part."""
         return number.numel() == self._count > 1, 1 < number.numel() < self._count
 
-    def _run(self, bound: Bound, scalars: Scalars, numbers: Sequence[Any], results: Tensors = ()) -> list[Tensor]:
-        outputs = [allocate() for allocate in self.work.allocators(self._device)] if self._is_idle else []
-        for launch in self._launchers:
-            references = [word for number in numbers for word in (number.data_ptr(), *self._strides(number))]
-            outputs = launch(bound, scalars, (*references, *map(Tensor.data_ptr, results)))
-        for position in self._staged:
-            if (rank := binding.rank_of(bound, position)) >= 0:
-                own = [each.view(-1)[sum(compress((position, rank), self._strides(each)))] for each in numbers]
-                entry = bound[1][position :: self._count]
-                outputs = self._run_staged(position, entry, scalars, own, [result[rank] for result in results])
-        if not self._launchers:
-            torch_internals.mark_changed(bound[2])
-        return outputs
-
-    @torch.no_grad()
-    def _run_staged(
-        self, position: int, entry: Tensors, scalars: Scalars, numbers: Tensors, results: Tensors
-    ) -> list[Tensor]:
-        """Run an entry on dense tensors: views where the layout allows it, and otherwise copies."""
+    def _ready_staged(
+        self, position: int, entry: Tensors, scalars: Scalars, numbers: Tensors, workspace: Workspace, results: Tensors
+    ) -> Write:
+        """For an entry that runs on dense tensors: views where the layout allows it, and otherwise copies."""
         work, views = self.work, [tensor.detach() for tensor in entry]
         if work.graph.is_ragged:
             order = tensors.dense_order(entry[0]) or list(range(entry[0].dim()))
             views = [t.permute(order) if own.elements else t for t, own in zip(views, self._layouts, strict=True)]
-        dense = [view.resolve_neg().contiguous(memory_format=work.format_for(view.shape)) for view in views]
+        dense = [workspace.dense(column, view, work.format_for(view.shape)) for column, view in enumerate(views)]
         if self._compiles(self._real_dtypes(dense)):
             plan = self._staged[position]
             if not (plan and (bound := plan.bind(dense) or plan.check(dense))):
                 plan = self._staged[position] = Plan(self.op, work, dense)
                 bound = plan.first_bound(dense)
-            outputs = plan._run(bound, scalars, numbers, results)
+            run = plan.ready(bound, scalars, numbers, workspace, results)
         else:
-            outputs = [allocate() for allocate in work.allocators(self._device)]
-            inputs: list[float | Tensor] = [*work.scalars, *scalars, *numbers]
+            run = functools.partial(self._interpret, dense, [*work.scalars, *scalars, *numbers], results)
+            workspace.set_aside(self._device, eager.temporary_bytes(work.graph, dense[0]) * any(self._writes))
+            if not self._binding and position not in self._tried:
+                # A tensor subclass or a device may lack an operator, so the first run is tried out on clones.
+                self._interpret([view.contiguous().clone() for view in views], *run.args[1:])
+                self._tried.add(position)
+        return functools.partial(on_copies, run, views, dense, self._writes[:: self._count])
+
+    def _interpret(self, dense: Tensors, inputs: list[float | Tensor], results: Tensors) -> list[Tensor]:
+        work, outputs = self.work, [allocate() for allocate in self.work.allocators(self._device)]
+        with writing_to(dense):
             eager.run(work.graph, work.groups, work.size, [*dense, *outputs], inputs, results)
-        for name, view, copy in zip(work.operands, views, dense, strict=True):
-            if name in work.graph.written and copy is not view:
-                view.copy_(copy)
         return outputs
 
 

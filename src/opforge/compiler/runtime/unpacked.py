@@ -16,6 +16,7 @@ from opforge.compiler.language.layouts import Layout, Packed
 from opforge.compiler.runtime.eager import Tensors
 from opforge.compiler.runtime.plan import Plan, Scalars
 from opforge.compiler.runtime.stub import Bound
+from opforge.torch_internals import outside_modes
 
 
 class UnpackedPlan(Plan):
@@ -30,9 +31,9 @@ class UnpackedPlan(Plan):
         return 0
 
     def _run(self, bound: Bound, scalars: Scalars, numbers: Sequence[Any], results: Tensors = ()) -> list[Tensor]:
-        copies = list(map(_unpack, bound[1], self._old))
-        plan = Plan(self.op, self._unpacked_work, copies)
-        return list(map(_pack, plan.launch(plan.first_bound(copies), scalars, ()), self._new))
+        with outside_modes():
+            plan = Plan(self.op, self._unpacked_work, copies := list(map(_unpack, bound[1], self._old)))
+            return list(map(_pack, plan.launch(plan.first_bound(copies), scalars, ()), self._new))
 
 
 @functools.cache

@@ -13,6 +13,8 @@ from collections.abc import Callable
 from torch import Tensor
 
 from opforge.ops.io.pin_memory import pin_handle
+from opforge.ops.opaque import untraced
+from opforge.scalars import check_number
 from opforge.storage.transfers.files import SECTOR
 from opforge.storage.transfers.queues import TransferQueue
 from opforge.storage.transfers.transfer import TransferError
@@ -25,6 +27,7 @@ _log = logging.getLogger("opforge")
 
 
 def _positive(name: str, value: int) -> int:
+    check_number(f"async_io: {name}", value)
     if not 0 < operator.index(value) < 2**31:
         raise ValueError(f"async_io: {name} must be from 1 to 2**31 - 1, not {value}")
     return int(value)
@@ -181,6 +184,7 @@ def aio_write(
     return aio_handle(block_size, depth, single_submit, overlap_events).write(buffer, filename, validate)
 
 
+@untraced
 def deepspeed_memcpy(destination: Tensor, source: Tensor) -> int:
     destination.detach().copy_(source.detach().view_as(destination))
     return 0

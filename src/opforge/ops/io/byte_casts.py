@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from opforge.ops.opaque import untraced
 from opforge.torch_internals import flatten_dense_tensors, unflatten_dense_tensors
 
 __all__ = ["cast_to_byte_tensor", "flatten", "unflatten"]
@@ -17,6 +18,7 @@ def cast_to_byte_tensor(src_tensor: Tensor | Sequence[Tensor]) -> Tensor | list[
     return _as_bytes(src_tensor) if isinstance(src_tensor, Tensor) else list(map(_as_bytes, src_tensor))
 
 
+@untraced
 def _as_bytes(tensor: Tensor) -> Tensor:
     if tensor.layout != torch.strided or tensor.is_conj() or tensor.is_neg():
         raise TypeError("cast_to_byte_tensor needs a dense tensor whose memory holds its values")

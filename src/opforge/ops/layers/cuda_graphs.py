@@ -26,6 +26,7 @@ from torch import Tensor
 
 from opforge import torch_internals
 from opforge.compiler import new_stream
+from opforge.host.threads import cached_property
 from opforge.ops.layers import matmul
 from opforge.ops.layers.packing import ALIGNMENT, aligned, packed_bytes
 from opforge.tensors import has_address, is_dense
@@ -66,7 +67,7 @@ class _Stream:
         needed = max(_LEAST_FREE_BYTES, _FREE_BYTES_PER_BYTE * nbytes)
         return is_native and len(self._graphs) < _MOST_GRAPHS and torch.cuda.mem_get_info()[0] >= needed
 
-    @functools.cached_property
+    @cached_property
     def _own(self) -> torch.cuda.Stream:
         return torch.cuda.ExternalStream(new_stream(self.device.index), self.device)
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from opforge.ops.arguments import check_device, check_like, check_rank, check_tensor
 from opforge.ops.layers import attention, bert_block, cuda_graphs, kernels, matmul, packing
 from opforge.ops.opaque import opaque
+from opforge.scalars import check_number
 
 __all__ = [
     "backward_fp16",
@@ -72,6 +73,9 @@ def _create(
 
     `seed` is unused: dropout draws from torch's generator, which activation checkpointing knows how to rewind.
     """
+    sizes = {"hidden_size": hidden, "heads": heads, "intermediate_size": intermediate}
+    for name, value in (sizes | {"layer_norm_eps": layer_norm_eps}).items():
+        check_number(f"{_OP}: {name}", value)
     if min(hidden, heads, intermediate) < 1 or hidden % heads:
         raise ValueError(
             f"{_OP}: sizes must be positive and heads must divide hidden_size, "
@@ -102,6 +106,8 @@ def _forward(dtype: torch.dtype, layer_id: int, input: Tensor, input_mask: Tenso
     _check_states("input", input, dtype, layer)
     weights, mask = _weights(tensors, input, layer), _mask(input_mask, input, layer)
     rates = (layer.attention_dropout, layer.hidden_dropout) if training else (0.0, 0.0)
+    check_number(f"{_OP}: attn_dropout_ratio", rates[0])
+    check_number(f"{_OP}: hidden_dropout_ratio", rates[1])
     if not (0 <= rates[0] < 1 and 0 <= rates[1] < 1):
         raise ValueError(f"{_OP}: attn_dropout_ratio and hidden_dropout_ratio must be in [0, 1) to train, got {rates}")
     recompute = attn_dropout_checkpoint, normalize_invertible and training, gelu_checkpoint

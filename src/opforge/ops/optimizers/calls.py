@@ -8,10 +8,17 @@ from typing import Any, NoReturn, TypeVar
 from torch import Tensor
 
 from opforge.compiler import Graph, elementwise
+from opforge.host import signals
+from opforge.ops.opaque import untraced
+from opforge.scalars import check_number
+from opforge.tensors import require_memory
+from opforge.workspace import Workspace, writing_to
 
 Setting = TypeVar("Setting")
 
 _COPY_CHUNK = 1 << 22
+CONVERSION_ERRORS = (RuntimeError, TypeError, ValueError)
+"""What Python and torch raise for a number that is none."""
 
 
 class OptimizerTable(dict[int, Setting]):
@@ -31,6 +38,15 @@ class OptimizerTable(dict[int, Setting]):
         """Uses no global, because `__del__` may call it while Python shuts down."""
         self.pop(optimizer_id, None)
         return 0
+
+
+def check_numbers(op: str, **settings: object) -> None:
+    """The updates call this only after an error: on a small tensor, checking first would show in their time."""
+    for name, value in settings.items():
+        try:
+            check_number(f"{op}: {name}", value)
+        except TypeError as error:
+            raise error from None
 
 
 def update_lists(graph: Graph, lists: Sequence[Sequence[Tensor]], scalars: tuple[float, ...]) -> None:
@@ -63,6 +79,7 @@ def with_copy(op: str, tensors: tuple[Tensor, ...], copy: Tensor | None) -> tupl
     return tensors if copy is None else (*tensors, shaped_like(op, tensors[0], copy))
 
 
+@untraced
 def shaped_like(op: str, param: Tensor, copy: Tensor) -> Tensor:
     """The destination for a copy of the new weights, which only has to have as many elements."""
     if not isinstance(copy, Tensor) or not copy.is_floating_point():
@@ -80,6 +97,7 @@ def shaped_like(op: str, param: Tensor, copy: Tensor) -> Tensor:
 def copying(op: str, update: Callable[..., int], param_index: int) -> Callable[..., int]:
     """Make the `*_update_copy` of DeepSpeed up to 0.14.2, whose last argument is usually on the GPU."""
 
+    @untraced
     def update_copy(*arguments: Any) -> int:
         *rest, copy = arguments
         param = rest[param_index]
@@ -88,8 +106,13 @@ def copying(op: str, update: Callable[..., int], param_index: int) -> Callable[.
             return update(*rest, copy=copy)
         if 0 in (stride for size, stride in zip(copy.shape, copy.stride(), strict=True) if size > 1):
             raise ValueError(f"{op}: the copy of the parameters overlaps itself in memory")
-        update(*rest)
-        _copy_to_device(param, copy)
+        require_memory(f"{op}: the copy of the parameters", copy)
+        (workspace := Workspace()).set_aside(param.device, min(param.numel(), _COPY_CHUNK) * copy.itemsize)
+        with signals.Deferred():
+            update(*rest)
+            workspace.release()
+            with writing_to([copy]):
+                _copy_to_device(param, copy)
         return 0
 
     return update_copy

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from opforge.compiler import elementwise
 from opforge.ops.optimizers import graphs
-from opforge.ops.optimizers.calls import OptimizerTable, copying, with_copy
+from opforge.ops.optimizers.calls import CONVERSION_ERRORS, OptimizerTable, check_numbers, copying, with_copy
 
 __all__ = ["adagrad_update", "adagrad_update_copy", "create_adagrad", "destroy_adagrad"]
 
@@ -32,10 +32,14 @@ def adagrad_update(
 ) -> int:
     """For a sparse gradient, DeepSpeed passes the values of the rows that it touches."""
     _created.require(optimizer_id)
-    graph = graphs.adagrad_update(bool(weight_decay > 0), copy is not None)
-    elementwise(
-        "cpu_adagrad", with_copy("cpu_adagrad", (param, grad, exp_avg_sq), copy), (graph,), (lr, eps, weight_decay)
-    )
+    try:
+        graph = graphs.adagrad_update(bool(weight_decay > 0), copy is not None)
+        elementwise(
+            "cpu_adagrad", with_copy("cpu_adagrad", (param, grad, exp_avg_sq), copy), (graph,), (lr, eps, weight_decay)
+        )
+    except CONVERSION_ERRORS:
+        check_numbers("cpu_adagrad", lr=lr, eps=eps, weight_decay=weight_decay)
+        raise
     return 0
 
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from opforge.compiler import elementwise
 from opforge.ops.optimizers import graphs
-from opforge.ops.optimizers.calls import OptimizerTable, copying, with_copy
+from opforge.ops.optimizers.calls import CONVERSION_ERRORS, OptimizerTable, check_numbers, copying, with_copy
 
 __all__ = ["create_lion", "destroy_lion", "lion_update", "lion_update_copy"]
 
@@ -32,11 +32,15 @@ def lion_update(
     copy: Tensor | None = None,
 ) -> int:
     _created.require(optimizer_id)
-    graph, tensors = (
-        graphs.lion_update("cpu_lion", copy is not None),
-        with_copy("cpu_lion", (param, grad, exp_avg), copy),
-    )
-    elementwise("cpu_lion", tensors, (graph,), (lr, beta1, beta2, max(weight_decay, 0.0)))
+    try:
+        graph, tensors = (
+            graphs.lion_update("cpu_lion", copy is not None),
+            with_copy("cpu_lion", (param, grad, exp_avg), copy),
+        )
+        elementwise("cpu_lion", tensors, (graph,), (lr, beta1, beta2, max(weight_decay, 0.0)))
+    except CONVERSION_ERRORS:
+        check_numbers("cpu_lion", lr=lr, beta1=beta1, beta2=beta2, weight_decay=weight_decay)
+        raise
     return 0
 
 

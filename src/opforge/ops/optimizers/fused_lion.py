@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from opforge.ops.optimizers import graphs
-from opforge.ops.optimizers.calls import update_lists
+from opforge.ops.optimizers.calls import CONVERSION_ERRORS, check_numbers, update_lists
 
 __all__ = ["multi_tensor_lion"]
 
@@ -22,4 +22,8 @@ def multi_tensor_lion(
     step: int,
     weight_decay: float,
 ) -> None:
-    update_lists(graphs.lion_update("fused_lion", False), tensor_lists, (lr, beta1, beta2, weight_decay))
+    try:
+        update_lists(graphs.lion_update("fused_lion", False), tensor_lists, (lr, beta1, beta2, weight_decay))
+    except CONVERSION_ERRORS:
+        check_numbers("fused_lion", lr=lr, beta1=beta1, beta2=beta2, weight_decay=weight_decay)
+        raise

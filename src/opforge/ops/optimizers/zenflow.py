@@ -14,7 +14,7 @@ from torch import Tensor
 
 from opforge.compiler import forget_plans
 from opforge.host.cores import on_cores
-from opforge.ops.optimizers.calls import OptimizerTable, check_adam_scalars
+from opforge.ops.optimizers.calls import OptimizerTable, check_adam_scalars, check_numbers
 from opforge.ops.optimizers.cpu_adam import adam_update
 from opforge.storage import shared_queue
 from opforge.storage.shared_queue import SharedQueue
@@ -32,7 +32,8 @@ __all__ = [
 ]
 
 _MOST_GROUPS = 1024
-_SETTINGS_PER_GROUP = 6
+_SETTINGS = ("lr", "beta1", "beta2", "eps", "weight_decay", "bias_correction")
+_SETTINGS_PER_GROUP = len(_SETTINGS)
 
 
 class _ParamGroupTensors(NamedTuple):
@@ -77,6 +78,8 @@ def zenflow_adam_submit(
     settings = (lr, beta1, beta2, eps, weight_decay, bias_correction)
     if now_state not in (0, 1) or len(set(map(len, settings))) != 1:
         raise ValueError("cpu_adam: a ZenFlow step needs now_state 0 or 1, and lists of one length")
+    for numbers in zip(*settings, strict=True):
+        check_numbers("cpu_adam", **dict(zip(_SETTINGS, numbers, strict=True)))
     for first, second, corrected in zip(beta1, beta2, bias_correction, strict=True):
         check_adam_scalars("cpu_adam", step, first, second, corrected)
     SharedQueue(control).send(array("d", [now_state, step, *itertools.chain(*zip(*settings, strict=True))]).tobytes())

@@ -7,6 +7,8 @@ import operator
 import torch
 from torch import Tensor
 
+from opforge.ops.opaque import untraced
+
 REALS = (torch.float16, torch.bfloat16, torch.float32)
 BYTES = (torch.int8, torch.uint8)
 
@@ -35,6 +37,7 @@ def exact_quotient(op: str, total: int, things: str, name: str, parts: int) -> i
     return total // operator.index(parts)
 
 
+@untraced
 def random_keys() -> tuple[int, ...]:
     """From torch's CPU generator, so that torch.manual_seed repeats them and no GPU is waited for."""
     return tuple(torch.randint(1 << 32, (2,), device="cpu").tolist())

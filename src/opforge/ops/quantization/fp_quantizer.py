@@ -46,10 +46,15 @@ def quantize(*arguments: Any) -> Tensor:
 
 def dequantize(out: Tensor, packed: Tensor, group_size: int, mantissa_bits: int, exponent_bits: int) -> None:
     if getattr(packed, "dtype", None) is torch.float32 and packed.shape[1:] == (group_size + 1,):
-        # Without Triton, matmul_fp8 joins the bytes to float32 scales, which makes a float32 of each byte.
-        scales = packed[:, -1].clone(memory_format=torch.contiguous_format).view(torch.uint8)
-        packed = torch.cat([packed[:, :-1].byte(), scales.view(-1, _SCALE_BYTES)], 1)
+        packed = _as_bytes(packed)
     _dequantize("fp_quantizer.dequantize", (packed, out), (group_size, mantissa_bits, exponent_bits))
+
+
+@untraced
+def _as_bytes(packed: Tensor) -> Tensor:
+    """Without Triton, matmul_fp8 joins the bytes to float32 scales, which makes a float32 of each byte."""
+    scales = packed[:, -1].clone(memory_format=torch.contiguous_format).view(torch.uint8)
+    return torch.cat([packed[:, :-1].byte(), scales.view(-1, _SCALE_BYTES)], 1)
 
 
 def selective_dequantize(
@@ -74,6 +79,7 @@ def _check_indexes(op: str, tensors: tuple[Tensor, ...], options: tuple[int, ...
         raise IndexError(f"{op}: index {wrong[0]} is out of range for {slices} slices")
 
 
+@untraced
 def get_scales(rows: Tensor, groups: int) -> Tensor:
     """A float32 view, of shape (groups, 1), of the four bytes with which each row starts."""
     op = "fp_quantizer.get_scales"

@@ -9,8 +9,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
-import signal
-import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any
@@ -51,17 +49,9 @@ class Offload:
         self._pipelines: dict[Gpu, Pipeline] = {}
         self._sites: dict[tuple[int, BatchSpec], OffloadSites] = defaultdict(OffloadSites)
         self._weight_sites: dict[Gpu, CallSite] = defaultdict(CallSite)
-        self._is_partly_stepped = False
 
     def check(self, group: ParamGroup) -> None:
         settings.check_group(group, gradients=self._hooks is not None)
-
-    def check_intact(self) -> None:
-        if self._is_partly_stepped:
-            raise RuntimeError(
-                "an offloaded step failed half way, so only some weights were updated: "
-                "load a checkpoint into the model and the optimizer"
-            )
 
     def add_hooks(self, params: list[Tensor]) -> None:
         if self._hooks:
@@ -69,14 +59,12 @@ class Offload:
 
     def resume(self, groups: Sequence[ParamGroup], states: MutableMapping[Any, State]) -> None:
         """After loading. The state moves into pinned memory in the next step, when the caller has released it."""
-        self._is_partly_stepped = False
         self._allocator.release_stale(states)
         for group in groups:
             self.add_hooks(group["params"])
-            states.update({param: HostState(states[param]) for param in group["params"] if param in states})
+            states.update({param: HostState(states[param] or {}) for param in group["params"] if param in states})
 
     def begin_step(self, groups: Sequence[ParamGroup], scaled: bool) -> None:
-        self.check_intact()
         if scaled and self._hooks:
             raise RuntimeError(NO_GRAD_SCALER)
         for group in groups:
@@ -96,14 +84,15 @@ class Offload:
             raise RuntimeError('a step with offload="cpu" runs on the host, so a CUDA graph cannot capture it')
         return OffloadedBatchStep(gpu, self._allocator, self._sites[number, batch.spec], group, batch, variant, scalars)
 
-    def allocate_state(
+    def check_memory(
         self,
         all_steps: Sequence[BatchStep | OffloadedBatchStep],
         states: MutableMapping[Tensor, State],
         lacking: set[Tensor],
     ) -> None:
-        """Allocate the offloaded batches' state, if the host has memory for that of all the `lacking` parameters."""
-        self._allocator.release_stale(states)
+        """Raise unless the host has memory for the state of all the `lacking` parameters."""
+        if lacking:
+            self._allocator.release_stale(states)
         steps = [step for step in all_steps if isinstance(step, OffloadedBatchStep)]
         for gpu in {step.gpu for step in steps}:
             check_no_overlap(self._weight_sites[gpu], [step for step in steps if step.gpu is gpu])
@@ -112,15 +101,20 @@ class Offload:
             widest = max(step.batch.spec.dtype.itemsize for step in steps)
             needed += HOST_BUFFERS * 2 * widest * buckets.size_for(sum(step.elements for step in steps))
         free_memory.require(needed, host_state.PURPOSE)
-        for step in steps:
+
+    def allocate_state(
+        self, all_steps: Sequence[BatchStep | OffloadedBatchStep], states: MutableMapping[Tensor, State]
+    ) -> None:
+        self._allocator.release_stale(states)
+        for step in (step for step in all_steps if isinstance(step, OffloadedBatchStep)):
             unallocated = self._allocator.unallocated(step.batch, step.variant.state.tensor_names)
             self._allocator.allocate(step.gpu, unallocated, step.variant.state, step.group, states)
 
     @contextlib.contextmanager
-    def stepping(
+    def ready(
         self, all_steps: Sequence[BatchStep | OffloadedBatchStep], clipping: Clipping | None
-    ) -> Iterator[None]:
-        """Step the offloaded batches. The body, which steps the others, runs when nothing can be refused any more."""
+    ) -> Iterator[Callable[[], None]]:
+        """Take the memory and the thread for the offloaded batches, and yield the function that steps them."""
         steps = [step for step in all_steps if isinstance(step, OffloadedBatchStep)]
         size = buckets.size_for(sum(step.elements for step in steps))
         bucket_steps: dict[Pipeline, list[BucketStep]] = defaultdict(list)
@@ -131,18 +125,21 @@ class Offload:
                 bucket_steps[self._pipelines[step.gpu]] += step.bucket_steps(size, clipping is not None)
         memory = {pipeline: _reserve(pipeline, own) for pipeline, own in bucket_steps.items()}
 
-        # All of the above can overlap with backward, which the GPU may still be busy with. This waits for it.
-        if clipping and clipping.skipped:
-            bucket_steps, steps = {}, []
-        factor = (float(clipping.grad_factor),) if clipping else ()
-        with _uninterrupted():
-            self._is_partly_stepped = True
-            yield
+        def write() -> None:
             for pipeline, own in bucket_steps.items():
-                pipeline.run([each._replace(scalars=each.scalars + factor) for each in own], memory[pipeline])
+                scaled = [each._replace(scalars=each.scalars + factor) for each in own]
+                pipeline.run(scaled, memory[pipeline], submitters[pipeline])
             for step in steps:
                 step.count_step()
-            self._is_partly_stepped = False
+
+        with contextlib.ExitStack() as threads:
+            submitters = {pipeline: threads.enter_context(pipeline.new_submitter()) for pipeline in bucket_steps}
+            for submitter in submitters.values():
+                submitter.submit(int).result()
+            # All of the above can overlap with backward, which the GPU may still be busy with. This waits for it.
+            is_skipped = clipping and clipping.skipped
+            factor = (float(clipping.grad_factor),) if clipping else ()
+            yield (lambda: None) if is_skipped else write
 
 
 def _reserve(pipeline: Pipeline, bucket_steps: list[BucketStep]) -> list[Tensor]:
@@ -156,20 +153,3 @@ def _reserve(pipeline: Pipeline, bucket_steps: list[BucketStep]) -> list[Tensor]
 @functools.cache
 def _warn_about_gpu_memory() -> None:
     _log.warning("opforge's offloaded step is slower, because the GPU has no free memory to do a part of it")
-
-
-@contextlib.contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """Hold Ctrl-C back until the end: people catch it and save a checkpoint."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
-    held: list[Any] = []
-    signal.signal(signal.SIGINT, lambda *arguments: held.append(arguments))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if held:
-            handler(*held[0])

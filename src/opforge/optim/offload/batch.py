@@ -23,7 +23,7 @@ from opforge.optim.offload.pipeline import BucketStep
 from opforge.optim.offload.streams import Gpu, flat
 from opforge.optim.options import ParamGroup
 from opforge.rules.codecs import like_parameter
-from opforge.tensors import dense_order, has_address
+from opforge.tensors import dense_order, has_address, holds_its_values
 from opforge.torch_internals import foreach_add, mark_changed
 
 
@@ -141,7 +141,7 @@ class OffloadedBatchStep:
         if self._counts:
             foreach_add(self._counts, 1)
         state = [tensor for param in self.batch.params for tensor in self._allocator[param].tensors.values()]
-        mark_changed(self.batch.params + state)
+        mark_changed([*self.batch.params, *state])
 
 
 def check_no_overlap(site: CallSite, steps: Sequence[OffloadedBatchStep]) -> None:
@@ -151,7 +151,7 @@ def check_no_overlap(site: CallSite, steps: Sequence[OffloadedBatchStep]) -> Non
 
 def in_layout_of(weights: Tensor, gradient: Tensor) -> Tensor:
     """The gradient, or a copy of it, with its elements in the same order in memory as the dense weights."""
-    if type(gradient) is Tensor and gradient.stride() == weights.stride() and not gradient.is_neg():
+    if type(gradient) is Tensor and gradient.stride() == weights.stride() and holds_its_values(gradient):
         return gradient
     layout = weights.shape, weights.stride()
     return torch.empty_strided(*layout, dtype=gradient.dtype, device=gradient.device).copy_(gradient.detach())

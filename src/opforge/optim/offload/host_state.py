@@ -16,6 +16,7 @@ from opforge.optim.offload.streams import Gpu, flat
 from opforge.optim.options import ParamGroup
 from opforge.optim.state import State, StateSpec, start_number
 from opforge.rules.codecs import WEIGHTS
+from opforge.tensors import require_memory
 from opforge.torch_internals import dtensor_like, is_dtensor
 
 PURPOSE = 'offload="cpu"'
@@ -31,7 +32,8 @@ class HostState(dict[str, Any]):
     def __setitem__(self, name: str, value: Any) -> None:
         if isinstance(value, Tensor) and value.is_cuda:
             value, old = value.cpu(), self.get(name)
-            if isinstance(old, Tensor) and old.dtype == value.dtype and torch.equal(local(old), local(value)):
+            is_alike = isinstance(old, Tensor) and old.dtype == value.dtype and not (old.is_sparse or value.is_sparse)
+            if is_alike and torch.equal(local(old), local(value)):
                 return
         super().__setitem__(name, value)
 
@@ -84,7 +86,7 @@ class StateAllocator:
         self._slices = {
             param: state_slice
             for param, state_slice in self._slices.items()
-            if state_slice.holds(states.get(param, {}))
+            if state_slice.holds(states.get(param) or {})
         }
 
     def unallocated(self, batch: Batch, names: tuple[str, ...]) -> list[Tensor]:
@@ -145,13 +147,14 @@ def _shaped(elements: Tensor, param: Any) -> Tensor:
 
 
 def _filled(param: Tensor, state: State, state_slice: StateSlice, spec: StateSpec, group: ParamGroup) -> HostState:
-    new = HostState({"step": 0} | state)
+    new = HostState(state)
     for stored in spec.tensors:
         name = stored.name
         target = local(state_slice.tensors[name])
         if name in state:
             if not isinstance(state[name], Tensor) or local(state[name]).shape != target.shape:
                 raise ValueError(f"the state's {name} must be a tensor of its parameter's shape, {tuple(param.shape)}")
+            require_memory(f"the state's {name}", local(state[name]))
             target.copy_(local(state[name]))
         elif stored.start == WEIGHTS:
             # Converted on the GPU, and in pieces so that it takes little memory there.
@@ -161,6 +164,4 @@ def _filled(param: Tensor, state: State, state_slice: StateSlice, spec: StateSpe
         elif start := start_number(stored, group):
             target.fill_(start)
         new[name] = state_slice.tensors[name]
-    if spec.restarts_count(state):
-        new["step"] = 0
     return new

@@ -71,7 +71,7 @@ class _Fetched(NamedTuple):
 
 class Pipeline:
     def __init__(self, gpu: Gpu) -> None:
-        self._gpu, self._submitter = gpu, gpu.new_submitter()
+        self._gpu, self.new_submitter = gpu, gpu.new_submitter
         self._host_staging = [_Staging(gpu.new_stream(), CallSite()) for _ in range(HOST_BUFFERS)]
         self._gpu_staging = [_Staging(gpu.new_stream(), CallSite()) for _ in range(GPU_BUFFERS)]
         self._host_block, self._host_memory = HostBlock(0), list[Tensor]()
@@ -89,15 +89,13 @@ class Pipeline:
             return []
         return [torch.empty(size, dtype=torch.uint8, device=self._gpu.device) for _ in self._gpu_staging]
 
-    def run(self, steps: Sequence[BucketStep], gpu_memory: list[Tensor]) -> None:
+    def run(self, steps: Sequence[BucketStep], gpu_memory: list[Tensor], submitter: futures.Executor) -> None:
         """Return when all is done, on the host and on the GPU."""
         self._gpu.current_stream().record_event().synchronize()
         # Only the submitting thread touches these.
         waiting, on_gpu = deque(steps), deque[Event]()
         gpu_staging = itertools.cycle(zip(self._gpu_staging, gpu_memory, strict=False))
 
-        # A thread does not inherit the mode, and what was made in it can be written only in it.
-        @torch.inference_mode(torch.is_inference_mode_enabled())
         def refill(number: int, stepped: _Fetched | None) -> _Fetched | None:
             """Send back a host buffer's new weights, fetch the next bucket into it, and give the GPU more."""
             if stepped:
@@ -109,12 +107,12 @@ class Pipeline:
                 on_gpu.append(self._step_on_gpu(waiting.pop(), *next(gpu_staging)))
             return fetched
 
-        refills = deque(self._submitter.submit(refill, number, None) for number in range(HOST_BUFFERS))
+        refills = deque(submitter.submit(refill, number, None) for number in range(HOST_BUFFERS))
         try:
             while refills:
                 if fetched := refills.popleft().result():
                     self._step_on_cores(fetched)
-                    refills.append(self._submitter.submit(refill, fetched.number, fetched))
+                    refills.append(submitter.submit(refill, fetched.number, fetched))
         finally:
             # Also after an error: the buffers are about to be freed.
             futures.wait(refills)

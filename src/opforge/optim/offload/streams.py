@@ -83,7 +83,9 @@ def gpu_for(device: torch.device) -> Gpu | None:
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     """Start the copies on the current stream."""
     if targets:
-        foreach_copy(targets, sources, non_blocking=True)
+        # A tensor that was made in this mode can be written only in it.
+        with torch.inference_mode():
+            foreach_copy(targets, sources, non_blocking=True)
 
 
 def flat(tensor: Tensor) -> Tensor:

@@ -24,6 +24,16 @@ _extension: Any = torch.utils.cpp_extension
 _one_thread = threading.RLock()
 
 
+def _new_lock() -> None:
+    """A fork cannot wait for a build, which takes minutes and starts processes itself."""
+    global _one_thread
+    _one_thread = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_new_lock)
+
+
 def build(builder: Any, jit_load: Callable[[], Any], settings: Mapping[str, str]) -> Any:
     obstacle = None
     for root in _roots(settings):

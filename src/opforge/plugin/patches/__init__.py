@@ -1,4 +1,4 @@
-"""Which patch goes with which of DeepSpeed's modules, and what happens if one does not fit."""
+"""Which patch goes with which module, and what happens if one does not fit."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import sys
 from types import ModuleType
 
 from opforge.plugin import builders
-from opforge.plugin.patches import dropout, engine, gloo, muon, nvme_resume
+from opforge.plugin.patches import accelerator, dropout, engine, gloo, muon, nvme_resume
 
 _log = logging.getLogger("opforge")
 _BUILDER_MODULES = ("deepspeed.ops.op_builder.builder", "op_builder.builder")
@@ -35,6 +35,8 @@ def apply(module: ModuleType) -> None:
             gloo.flatten_scales()
         case "deepspeed":
             _finish(module)
+        case "accelerate.accelerator":
+            accelerator.patch(module)
 
 
 def _finish(deepspeed: ModuleType) -> None:

@@ -1,7 +1,7 @@
-"""Look at an `opforge.optim` optimizer on its way into DeepSpeed's engine, which may change what it computes.
+"""Look at an optimizer on its way into DeepSpeed's engine, which may change what it computes.
 
 Under ZeRO offload, accelerate has by then put one of DeepSpeed's classes in its place, built on the
-same parameter groups; the keys that we keep in those tell what the user asked for.
+same parameter groups; for one of ours, the keys that we keep in those tell what the user asked for.
 """
 
 from __future__ import annotations
@@ -16,6 +16,13 @@ from typing import Any
 _RULES = {"DeepSpeedCPUAdam": "adam", "DeepSpeedCPUAdagrad": "adagrad", "DeepSpeedCPULion": "lion"}
 _LOST_IN_A_SWAP = ("amsgrad", "maximize", "lr_decay", "initial_accumulator_value")
 _PRECISION = ("master_weights", "stochastic_rounding")
+# Other classes that compute the same as one of those, and whether they decouple the decay unless a group says so.
+_KNOWN = {
+    "torch.optim.adam.Adam": ("adam", False),
+    "torch.optim.adamw.AdamW": ("adam", True),
+    "torch.optim.adagrad.Adagrad": ("adagrad", False),
+}
+_KEEP_YOURS = 'Set "zero_force_ds_cpu_optimizer": false in the DeepSpeed config to keep yours'
 # What the engine calls the wrappers that hand the optimizer flat partitions.
 _FLATTENING = ("zero_optimization", "bf16")
 
@@ -36,22 +43,42 @@ def guard(module: ModuleType) -> None:
                 "opforge: max_grad_norm cannot be used under DeepSpeed, where the optimizer may see only a "
                 'part of the gradients or be replaced. Set "gradient_clipping" in the DeepSpeed config instead'
             )
-        is_ours = any(cls.__module__.startswith("opforge.") for cls in type(optimizer).__mro__)
-        if is_ours and getattr(optimizer, "_offload", None):
+        if is_ours(optimizer) and getattr(optimizer, "_offload", None):
             raise ValueError(
                 'opforge: offload="cpu" cannot be used under DeepSpeed, which manages the optimizer\'s state itself. '
                 'Set "offload_optimizer" in the DeepSpeed config instead'
             )
-        if not is_ours:
+        if not is_ours(optimizer):
             _check_swap(optimizer, groups)
         elif not _needs_whole_tensors(optimizer):
             _allow_under_zero(type(optimizer))
         wrapper = original(self, optimizer)
-        if is_ours and wrapper in _FLATTENING:
+        if is_ours(optimizer) and wrapper in _FLATTENING:
             _check_flattened(optimizer, groups)
         return wrapper
 
     engine._do_optimizer_sanity_check = check
+
+
+def is_ours(optimizer: object) -> bool:
+    return any(cls.__module__.startswith("opforge.") for cls in type(optimizer).__mro__)
+
+
+def warn_about_swap(asked: Any, used: Any) -> None:
+    """For an optimizer that is not ours. Without opforge such a run often died in the build, so it is on us to say."""
+    if used is asked or is_ours(asked) or type(used).__name__ not in _RULES:
+        return
+    name, new_name = type(asked).__name__, type(used).__name__
+    rule, decouples = _KNOWN.get(f"{type(asked).__module__}.{name}", (None, False))
+    if type(asked).__module__.startswith("deepspeed.ops.adam."):
+        rule, decouples = "adam", bool(getattr(asked, "adam_w_mode", True))
+    known = {"opforge_rule": rule or name, "decoupled_weight_decay": decouples}
+    if lost := sorted({change for group in asked.param_groups for change in _changes(used, known | group)}):
+        warnings.warn(
+            f"opforge: accelerate has replaced {name} with {new_name} for ZeRO offload, which drops "
+            f"{', '.join(lost)}. {_KEEP_YOURS}",
+            stacklevel=2,
+        )
 
 
 def _needs_whole_tensors(optimizer: Any) -> bool:
@@ -71,8 +98,7 @@ def _check_swap(optimizer: Any, groups: list[dict[str, Any]]) -> None:
     if lost := sorted({change for group in groups for change in _changes(optimizer, group)}):
         raise ValueError(
             f"opforge: the optimizer was replaced with {name} (accelerate does so under ZeRO offload), which "
-            f'would drop {", ".join(lost)}. Set "zero_force_ds_cpu_optimizer": false in the DeepSpeed config '
-            "to keep yours"
+            f"would drop {', '.join(lost)}. {_KEEP_YOURS}"
         )
     _warn_about_precision(groups, name)
 
@@ -82,7 +108,7 @@ def _changes(optimizer: Any, group: dict[str, Any]) -> Iterator[str]:
         return
     if rule != group["opforge_rule"]:
         yield f"the {group['opforge_rule']} update"
-    elif rule == "adam" and group["weight_decay"] and group["decoupled_weight_decay"] != optimizer.adam_w_mode:
+    elif rule == "adam" and group.get("weight_decay") and group["decoupled_weight_decay"] != optimizer.adam_w_mode:
         yield f"decoupled_weight_decay={group['decoupled_weight_decay']}"
     yield from (name for name in _LOST_IN_A_SWAP if group.get(name))
 

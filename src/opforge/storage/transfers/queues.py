@@ -13,6 +13,7 @@ from torch import Tensor
 
 from opforge.storage.transfers.pool import WorkerPool
 from opforge.storage.transfers.transfer import Transfer, TransferError
+from opforge.torch_internals import outside_modes
 
 MOST_THREADS = 64
 # Each pending transfer holds up to two descriptors, of which a process often may have only 1024.
@@ -41,7 +42,7 @@ class TransferQueue:
         # A forked child has none of the threads, and must not talk to the parent's.
         if self._current.pid != os.getpid():
             self._current = self._new_state()
-        with self._current.lock:
+        with self._current.lock, outside_modes():
             return action(self._current)
 
     def start(self, tensor: Tensor, target: str | int, writing: bool, offset: int = 0, validate: bool = False) -> None:
@@ -136,7 +137,7 @@ class _ProcessQueue:
             threading.Thread(target=self.close).start()
             return
         try:
-            with self.lock:
+            with self.lock, outside_modes():
                 self.wait()
         except Exception as error:
             _log.error("opforge: a transfer that nothing waited for has failed: %s", error)

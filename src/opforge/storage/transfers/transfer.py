@@ -31,8 +31,8 @@ def _check(tensor: Tensor, writing: bool, offset: int) -> None:
     is_plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
     if tensor.layout != torch.strided or tensor.is_meta or tensor.is_quantized or tensor.is_nested or not is_plain:
         raise TypeError("the buffer must be a dense tensor with data of its own")
-    storage = tensor.untyped_storage()
-    if tensor.numel() and not 0 < memory.extent(tensor).stop - storage.data_ptr() <= storage.nbytes():
+    start = (storage := tensor.untyped_storage()).data_ptr()
+    if tensor.numel() and not (start and memory.extent(tensor).stop - start <= storage.nbytes()):
         raise ValueError("the buffer's storage has been freed or shrunk")
     if not writing and any(size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)):
         raise ValueError("cannot read into a buffer that overlaps itself in memory")

@@ -13,13 +13,14 @@ import logging
 import os
 import struct
 import sys
-import threading
 from collections.abc import Callable
 
 import torch
 
+from opforge.compiler import llvm
 from opforge.compiler.codegen.ir import Function, Module, Register, constant, i64, pointer_to
-from opforge.compiler.runtime import backends, llvm
+from opforge.compiler.runtime import backends
+from opforge.host.threads import lock_that_forks_wait_for
 from opforge.storage.memory import libc
 
 END_OF_FILE = -1
@@ -72,7 +73,7 @@ def _announce(reason: str) -> None:
     _log.warning("opforge is moving files with Python threads, which a busy program slows down, because %s", reason)
 
 
-_counting = threading.Lock()
+_counting = lock_that_forks_wait_for()
 
 
 def _work(tokens: int, wake: int) -> None:
