@@ -23,6 +23,8 @@ from opforge import optim
 RATES = {"lr": 1e-5, "weight_decay": 0.01}
 # Moments in the parameters' dtype, as the other contenders have them.
 OWN_DTYPE = {"fp32_optimizer_states": False}
+TABLE = 500_000, 64
+_STEPS_OF_A_MOMENTUM = 20
 
 warnings.filterwarnings("ignore", ".*bfloat16 moments")
 
@@ -123,7 +125,32 @@ def library(device):
             yield f"{name}, {model}, {dtype}", row
 
 
-SECTIONS = {function.__name__: function for function in (adamw, through_deepspeed, library, readiness)}
+def measure_sparse(name, arguments, lookups, device):
+    """Each step has other rows, and a few lookups more or fewer. A momentum's rows add up, so it starts afresh often."""
+    gc.collect()
+    table = torch.nn.Parameter(torch.randn(TABLE, device=device))
+    optimizers = {"opforge": getattr(optim, name), "torch": getattr(torch.optim, name)}
+    optimizers = {key: cls([table], lr=1e-3, **arguments) for key, cls in optimizers.items()}
+    turns = {key: itertools.count() for key in optimizers}
+
+    def renew(key):
+        if (turn := next(turns[key])) % _STEPS_OF_A_MOMENTUM == 0 and arguments:
+            optimizers[key].state.clear()
+        count, generator = lookups + turn % 7 * lookups // 64, torch.Generator().manual_seed(turn)
+        rows = torch.randint(TABLE[0], (count,), generator=generator).to(device)
+        table.grad = None
+        torch.nn.functional.embedding(rows, table, sparse=True).square().sum().backward()
+
+    return {"ms": race({key: optimizer.step for key, optimizer in optimizers.items()}, device, 0.3, renew)}
+
+
+def sparse(device):
+    cases = {"SGD": ("SGD", {}), "SGD with momentum": ("SGD", {"momentum": 0.9}), "Adagrad": ("Adagrad", {})}
+    for (label, case), lookups in itertools.product(cases.items(), (16, 256, 4096)):
+        yield f"{label}, {lookups:,} rows", functools.partial(measure_sparse, *case, lookups, device)
+
+
+SECTIONS = {function.__name__: function for function in (adamw, through_deepspeed, library, sparse, readiness)}
 
 
 def main():

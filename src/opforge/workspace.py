@@ -18,7 +18,9 @@ Result = TypeVar("Result")
 class Workspace:
     """For launches that run one after another, and so can share it."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_shared: bool = True) -> None:
+        """A single launch takes its temporaries before it writes, so nothing need be set aside for it."""
+        self._is_shared = is_shared
         self._copies: dict[Hashable, Tensor] = {}
         self._headroom: dict[torch.device, Tensor] = {}
 
@@ -35,7 +37,7 @@ class Workspace:
 
     def set_aside(self, device: torch.device, nbytes: int) -> None:
         """For temporaries that torch will allocate, and free again before the next launch."""
-        if nbytes > len(self._headroom.get(device, ())):
+        if self._is_shared and nbytes > len(self._headroom.get(device, ())):
             self._headroom.pop(device, None)
             self._headroom[device] = torch.empty(nbytes, dtype=torch.uint8, device=device)
 

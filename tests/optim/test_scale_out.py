@@ -82,16 +82,30 @@ def test_frontends_match_torch_and_resume_exactly(name, accelerator, tmp_path):
     assert results["resumed from unbroken"] == 0
 
 
+@pytest.mark.parametrize("accelerator", ACCELERATORS)
+def test_float16_under_the_trainer_is_scaled_and_clipped_as_float32_is(accelerator, tmp_path):
+    results = frontend("trainer", "float16", tmp_path, accelerator)
+    assert results.pop("resumed from unbroken") == 0
+    assert results.pop("after overflows") == [0, 2.0**36]
+    for name, result in results.items():
+        # The model computes in float16, which has 11 bits.
+        assert result["from float32"] < 0.01, name
+        assert result["norms"][0] == pytest.approx(result["norms"][1], rel=0.01), name
+        assert min(result["norms"][1]) > 0.5
+
+
 @pytest.mark.deepspeed
 @pytest.mark.engine
 @pytest.mark.parametrize("accelerator", ACCELERATORS)
 @pytest.mark.slow
 def test_the_trainer_under_zero_offload(accelerator, tmp_path):
     results = frontend("trainer", "deepspeed", tmp_path, accelerator)
-    for name in ("config", "AdamW", "master_weights", "kept SGD"):
+    for name in ("config", "AdamW", "master_weights", "kept SGD", "torch's AdamW"):
         assert results[name]["from torch"] < 1e-6, results[name]
     assert results["config"]["op"] == results["AdamW"]["op"] == "opforge.ops.cpu_adam"
     assert "master_weights has no effect" in results["master_weights"]["warnings"]
+    assert "replaced" not in results["torch's AdamW"]["warnings"] + results["config"]["warnings"]
+    assert results["torch's SGD"]["warnings"].count("accelerate has replaced SGD with DeepSpeedCPUAdam") == 1
     for name, message in {
         "offload": '"offload_optimizer"',
         "Lion": "would drop the lion update",

@@ -2,6 +2,8 @@
 
 import copy
 import io
+import pickle
+import warnings
 from pathlib import Path
 
 import pytest
@@ -72,7 +74,8 @@ def test_options_can_be_turned_on_for_a_state_that_lacks_them():
 def test_adamw_stays_decoupled():
     params = parameters()
     optimizer = optim.AdamW(params)
-    optimizer.load_state_dict(optim.Adam(params, weight_decay=0.1).state_dict())
+    with pytest.warns(UserWarning, match="its weight_decay is now decoupled"):
+        optimizer.load_state_dict(optim.Adam(params, weight_decay=0.1).state_dict())
     assert optimizer.param_groups[0]["decoupled_weight_decay"]
 
 
@@ -131,6 +134,78 @@ def test_another_optimizers_state_is_refused(writer, reader):
     step_together(other := writer(params))
     with pytest.raises(ValueError, match="not for"):
         reader(params).load_state_dict(other.state_dict())
+
+
+def _keys_as(convert):
+    return lambda saved: saved.update(state={convert(key): state for key, state in saved["state"].items()})
+
+
+@pytest.mark.parametrize(
+    ("writer", "reader", "edit", "message"),
+    [
+        (torch.optim.Adamax, optim.Lion, None, "'exp_inf' is not used"),
+        (torch.optim.NAdam, optim.Adam, None, "'mu_product' is not used"),
+        (torch.optim.RAdam, optim.Adam, None, "has no amsgrad, so it seems to be another optimizer's"),
+        (torch.optim.Adam, optim.Lamb, None, "the lamb update has no use for its amsgrad"),
+        (optim.AdamW, optim.AdamW, _keys_as(str), r"state\['0', '1', '2' and 4 more\] is taken for"),
+        (optim.AdamW, optim.AdamW, _keys_as(lambda key: key or 7), r"state\[7\] belongs to no parameter"),
+        (optim.SGD, optim.SGD, lambda saved: saved["state"].update({1: {"step": 2**24 + 1}}), "step above"),
+        (
+            optim.AdamW,
+            optim.AdamW,
+            lambda saved: saved["state"][1].update(master_weight=torch.ones(1)),
+            "'master_weight' is not used",
+        ),
+        (
+            optim.AdamW,
+            optim.AdamW,
+            lambda saved: saved["state"][1].update(exp_avg=torch.ones(1).double()),
+            "'exp_avg' is rounded from torch.float64 to torch.float32",
+        ),
+    ],
+)
+def test_state_that_is_dropped_or_reinterpreted_loads_with_a_warning(writer, reader, edit, message):
+    params = parameters()
+    step_together(source := writer(params))
+    saved, optimizer = stored(source), reader(params)
+    if edit:
+        edit(saved)
+    with warnings.catch_warnings(), pytest.raises(UserWarning):  # noqa: PT012
+        warnings.simplefilter("error")
+        optimizer.load_state_dict(saved)
+    assert not optimizer.state
+    with pytest.warns(UserWarning, match=message):
+        optimizer.load_state_dict(saved)
+    assert optimizer.state[params[1]]["step"] >= 1
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_state_that_is_used_whole_loads_without_a_warning(case):
+    (cls, arguments), params = CASES[case], parameters()
+    for writer in {cls, getattr(torch.optim, cls.__name__, cls)}:
+        source = writer([{"params": params, "name": "the user's own"}], **arguments)
+        torch.optim.lr_scheduler.StepLR(source, 1)
+        source.step()
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            (optimizer := cls(params)).load_state_dict(stored(source))
+        assert len(optimizer.state) == len(source.state)
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_pickle_grows_linearly(whole):
+    sizes = []
+    for count in (100, 400):
+        optimizer = optim.AdamW(parameters(shapes=[(1,)] * count))
+        optimizer.step()
+        # As release 0.1.0 stored them.
+        saved = optimizer.state_dict()
+        for state, step in zip(saved["state"].values(), torch.ones(count), strict=True):
+            state["step"] = step
+        optimizer = copy.deepcopy(optimizer) if whole else optimizer.load_state_dict(saved) or optimizer
+        optimizer.step()
+        sizes.append(len(pickle.dumps(optimizer if whole else optimizer.state_dict())))
+    assert sizes[1] < 4.1 * sizes[0]
 
 
 # Each entry has the weights, a state_dict, a gradient, and the weights and state after one more step.

@@ -33,7 +33,7 @@ def make_model(dtype=torch.float32):
     return transformers.GPT2LMHeadModel(config).to(dtype)
 
 
-def train(make_optimizer, dtype=torch.float32, deepspeed=None, resume=None, weight_decay=0.1):
+def train(make_optimizer, dtype=torch.float32, deepspeed=None, resume=None, weight_decay=0.1, scale=None, **others):
     AcceleratorState._reset_state(reset_partial_state=True)
     arguments = transformers.TrainingArguments(
         FOLDER / "run",
@@ -50,6 +50,9 @@ def train(make_optimizer, dtype=torch.float32, deepspeed=None, resume=None, weig
         use_cpu=not torch.cuda.is_available() and not deepspeed,
         report_to=[],
         disable_tqdm=True,
+        logging_steps=1,
+        fp16=bool(scale) and torch.cuda.is_available(),
+        **others,
     )
     model = make_model(dtype)
     tokens = torch.randint(50, (16, 8), generator=torch.Generator().manual_seed(0))
@@ -60,6 +63,11 @@ def train(make_optimizer, dtype=torch.float32, deepspeed=None, resume=None, weig
         # Under DeepSpeed the Trainer discards an optimizer that is passed as `optimizers`.
         optimizer_cls_and_kwargs=make_optimizer and (make_optimizer.func, make_optimizer.keywords),
     )
+    if scale:
+        # accelerate makes no scaler for the CPU.
+        accelerator = trainer.accelerator
+        accelerator.scaler, accelerator.native_amp = torch.amp.GradScaler(accelerator.device.type, scale), True
+        accelerator.state._mixed_precision = "fp16"
     trainer.train(resume_from_checkpoint=resume)
     return trainer, list(model.parameters())
 
@@ -74,6 +82,32 @@ def plain():
         "moved": training.distance(ours, list(make_model().parameters())),
         "from torch": training.distance(ours, expected),
         "resumed from unbroken": training.distance(resumed, unbroken),
+    }
+
+
+def float16():
+    """SGD, whose steps show any error in the gradients' size, beside the same run in float32."""
+    own = functools.partial(functools.partial, optim.SGD, **SGD, master_weights=True)
+    start, results = [param.half() for param in make_model().parameters()], {}
+    for name, options, theirs, limit in (
+        ("our limit", {"max_grad_norm": 0.5}, 0, 0.5),
+        ("its limit", {}, 0.5, 0.5),
+        ("no limit", {}, 0, 0),
+        ("offload", {"max_grad_norm": 0.5, "offload": "cpu"}, 0, 0.5),
+    ):
+        exact, expected = train(functools.partial(torch.optim.SGD, **SGD), max_grad_norm=limit)
+        trainer, weights = train(own(**options), torch.float16, scale=2.0**15, max_grad_norm=theirs)
+        results[name] = {
+            "from float32": training.distance(weights, expected) / training.distance(start, expected),
+            "norms": [[row["grad_norm"] for row in run.state.log_history[:4]] for run in (trainer, exact)],
+        }
+    _, resumed = train(
+        own(**options), torch.float16, resume=str(FOLDER / "run" / "checkpoint-2"), scale=1.0, max_grad_norm=0
+    )
+    overflowed, unmoved = train(own(), torch.float16, scale=2.0**40)
+    return results | {
+        "resumed from unbroken": training.distance(resumed, weights),
+        "after overflows": [training.distance(unmoved, start), overflowed.accelerator.scaler.get_scale()],
     }
 
 
@@ -109,8 +143,12 @@ def under_deepspeed():
         "maximize": offloaded(ours(maximize=True)),
         "decoupled": offloaded(functools.partial(optim.Adam, decoupled_weight_decay=True)),
         "max_grad_norm": offloaded(ours(max_grad_norm=1.0)),
+        "torch's AdamW": offloaded(functools.partial(torch.optim.AdamW, **training.ADAM), adamw),
+        "torch's SGD": offloaded(functools.partial(torch.optim.SGD, **SGD), sgd),
     }
 
 
 if __name__ == "__main__":
-    (FOLDER / "results.json").write_text(json.dumps({"plain": plain, "deepspeed": under_deepspeed}[sys.argv[1]]()))
+    (FOLDER / "results.json").write_text(
+        json.dumps({"plain": plain, "float16": float16, "deepspeed": under_deepspeed}[sys.argv[1]]())
+    )

@@ -66,12 +66,8 @@ def check_group(group: ParamGroup, names: Sequence[str], *, read_devices: bool =
         for index, beta in enumerate(group["betas"]):
             if not 0 <= _number(f"betas[{index}]", beta, read_devices) < 1:
                 raise ValueError(f"Invalid beta parameter at index {index}: {beta} (betas must be in [0, 1))")
-    if "nesterov" in names:
-        if not math.isfinite(_number("dampening", group["dampening"], read_devices)):
-            raise ValueError(f"Invalid dampening value: {group['dampening']}")
-        # A schedule may take the momentum to zero later on, as it may in torch.
-        if read_devices and group["nesterov"] and (group["momentum"] <= 0 or group["dampening"] != 0):
-            raise ValueError("Nesterov momentum requires a momentum and zero dampening")
+    if "dampening" in names and not math.isfinite(_number("dampening", group["dampening"], read_devices)):
+        raise ValueError(f"Invalid dampening value: {group['dampening']}")
     _check_options(group)
 
 

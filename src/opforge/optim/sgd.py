@@ -60,3 +60,6 @@ class SGD(CompiledOptimizer, torch.optim.SGD):
             "fused": fused,
         }
         super().__init__(params, defaults, options)
+        # Only here, as in torch: a group may do without momentum, and a schedule may take it to zero.
+        if nesterov and (momentum <= 0 or dampening != 0):
+            raise ValueError("Nesterov momentum requires a momentum and zero dampening")

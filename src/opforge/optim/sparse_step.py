@@ -78,7 +78,9 @@ class SparseStep(BatchStep):
     def _gather(self, mode: Mode) -> None:
         weights, (variant, _, on_device) = self._stored[0], self.settings
         is_plain_sum = variant.update.is_linear and not (variant.state.names or mode.scalars or on_device)
-        self._adds = is_plain_sum and weights.dtype == self._grad.dtype and tensors.is_dense(weights)
+        # For 16-bit weights, torch would round the rate, and the sum after each term.
+        is_exact = weights.dtype == self._grad.dtype and weights.dtype in (torch.float32, torch.float64)
+        self._adds = is_plain_sum and is_exact and tensors.is_dense(weights)
         if self._adds:
             return
         with torch.no_grad():

@@ -123,13 +123,18 @@ def new_tensor(stored: StoredTensor, param: Tensor, group: ParamGroup, device: t
     return torch.full(stored.shape(local(param).shape), value, dtype=stored.dtype, device=device)
 
 
+def require_values(name: str, value: Tensor, device: torch.device) -> None:
+    """For a tensor of the state that is to be copied to the device."""
+    tensors.require_memory(f"the state's {name}", local(value))
+    if value.is_meta and device.type != "meta":
+        raise ValueError(f"the state's {name} is on the meta device, so it has no values to give to {device}")
+
+
 def converted(
     name: str, value: Tensor, param: Tensor, dtype: torch.dtype, device: torch.device, densifies: bool = False
 ) -> Tensor:
     """In the parameter's layout, so that no step has to copy it. Offload changes the layout itself."""
-    tensors.require_memory(f"the state's {name}", local(value))
-    if value.is_meta and device.type != "meta":
-        raise ValueError(f"the state's {name} is on the meta device, so it has no values for a parameter on {device}")
+    require_values(name, value, device)
     value = value.detach() if value.requires_grad else value
     value = value.to_dense() if densifies else value
     if not tensors.is_strided(value) or value.shape != param.shape or device != param.device:

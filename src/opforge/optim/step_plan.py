@@ -80,7 +80,7 @@ class StepPlanner:
                 workspace = Workspace()
                 writes = [step.ready(decision, workspace) for step in steps if isinstance(step, BatchStep)]
                 if self._offload:
-                    writes.append(resources.enter_context(self._offload.ready(steps, decision)))
+                    writes.append(resources.enter_context(self._offload.ready(steps, decision, workspace)))
                 cached = self._cache(groups, states, mode, steps) if repeated is None else self._cached
             self._cached, self.decision, self._is_partly_stepped = cached, decision, True
             workspace.release()

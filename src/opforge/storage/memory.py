@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from opforge.tensors import is_in_memory
+from opforge.torch_internals import is_symbolic_zero
 
 _log = logging.getLogger("opforge")
 _HUGE_PAGE = 2 << 20
@@ -99,7 +100,7 @@ def extent(tensor: Tensor) -> range:
 
 def is_pinned(tensor: Tensor) -> bool:
     """By torch, or by lying wholly in a tensor from `locked`."""
-    if not tensor.is_cpu or not is_in_memory(tensor):
+    if not tensor.is_cpu or not is_in_memory(tensor) or is_symbolic_zero(tensor):
         return False
     span = extent(tensor)
     if any(start <= span.start and span.stop <= start + size for start, (size, _) in _locked.copy().items()):

@@ -1,6 +1,7 @@
 """DeepSpeed's optimizer classes on our ops."""
 
 import inspect
+import re
 
 import pytest
 import torch
@@ -16,13 +17,13 @@ RATES = {"lr": 0.05, "weight_decay": 0.1}
 @pytest.fixture
 def classes(monkeypatch):
     from deepspeed.accelerator import get_accelerator
-    from deepspeed.ops import adagrad, adam, lion
+    from deepspeed.ops import adagrad, adam, lamb, lion
 
     if not torch.cuda.is_available():
         # 0.14.0 assumes a GPU even then, for a flag that no op reads.
         monkeypatch.setattr(type(get_accelerator()), "IntTensor", torch.IntTensor)
 
-    return vars(adagrad) | vars(adam) | vars(lion)
+    return vars(adagrad) | vars(adam) | vars(lamb) | vars(lion)
 
 
 CASES = [
@@ -45,6 +46,22 @@ def test_matches_float64(classes, device, name, arguments, reference):
     step_together(classes[name](params, **RATES, **arguments), reference(exact, **RATES), steps=4)
     for param, value in zip(params, exact, strict=True):
         assert_rounds_to(param, value, steps=4)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("lr", "1e-5"), ("lr", (0.1,)), ("weight_decay", "0.1"), ("eps", (1e-30, 1e-3))],
+)
+@pytest.mark.parametrize("name", sorted({name for name, _, _ in CASES} | {"FusedLamb"}))
+def test_a_wrong_setting_is_named_with_its_value(classes, backend, name, key, value, monkeypatch):
+    if ("CPU" in name and backend.type != "cpu") or ("Lion" in name and key == "eps"):
+        pytest.skip("it has no such case")
+    monkeypatch.setattr("cpuinfo.get_cpu_info", dict)
+    params = parameters(backend, shapes=[(3,), (5,)])
+    before, optimizer = twins(params), classes[name](params, **{key: value})
+    with pytest.raises(TypeError, match=f"{key} must be a number, not {re.escape(repr(value))}"):
+        optimizer.step()
+    assert_same(params, before)
 
 
 def test_sparse_adagrad(classes):

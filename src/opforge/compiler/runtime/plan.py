@@ -137,6 +137,10 @@ class Plan:
         """Return, for each reduction, one float64 for each entry that takes part."""
         present, device = binding.rank_of(bound, self._count), eager.scalar_device(self._device)
         allocate = torch_internals.allocator((present,), (1,), torch.float64, device)
+        # Fake tensors need fake results.
+        allocate = (
+            allocate if self._binding else functools.partial(torch.empty, present, dtype=torch.float64, device=device)
+        )
         results = [allocate() for _ in self.work.graph.reductions]
         self._run(bound, tuple(scalars), device_scalars, results)
         return results
@@ -145,7 +149,7 @@ class Plan:
         with torch_internals.outside_modes(bound[1]):
             if self.is_atomic:
                 return self.ready(bound, scalars, numbers, None, results)()
-            write = self.ready(bound, scalars, numbers, workspace := Workspace(), results)
+            write = self.ready(bound, scalars, numbers, workspace := Workspace(self._count > 1), results)
             with signals.Deferred():
                 workspace.release()
                 return write()
@@ -168,7 +172,7 @@ class Plan:
         return functools.partial(self._write, bound, writes, numbers)
 
     def _write(self, bound: Bound, writes: list[Write], kept_alive: Tensors) -> list[Tensor]:
-        outputs = [allocate() for allocate in self.work.allocators(self._device)] if self._is_idle else []
+        outputs = self.work.new_outputs(self._device) if self._is_idle else []
         for write in writes:
             outputs = write()
         if not self._launchers:
@@ -209,7 +213,7 @@ class Plan:
         return functools.partial(on_copies, run, views, dense, self._writes[:: self._count])
 
     def _interpret(self, dense: Tensors, inputs: list[float | Tensor], results: Tensors) -> list[Tensor]:
-        work, outputs = self.work, [allocate() for allocate in self.work.allocators(self._device)]
+        work, outputs = self.work, self.work.new_outputs(self._device)
         with writing_to(dense):
             eager.run(work.graph, work.groups, work.size, [*dense, *outputs], inputs, results)
         return outputs

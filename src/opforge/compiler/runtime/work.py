@@ -38,9 +38,8 @@ class Work(NamedTuple):
     def format_for(self, shape: Sequence[int]) -> torch.memory_format:
         return self.memory_format if len(shape) == 4 else torch.contiguous_format
 
-    def allocators(self, device: torch.device) -> list[Callable[[], Tensor]]:
-        """A function for each output."""
-        return [self._allocator(shape, dtype, device) for shape, dtype in self.outputs]
+    def new_outputs(self, device: torch.device) -> list[Tensor]:
+        return [torch.empty(s, dtype=d, device=device, memory_format=self.format_for(s)) for s, d in self.outputs]
 
     def _allocator(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:
         like = torch.empty(tuple(map(int, shape)), device="meta", memory_format=self.format_for(shape))
@@ -52,7 +51,8 @@ class Work(NamedTuple):
         fields = {"block_size": kernel.block_size, "reciprocal": kernel.reciprocal}
         fields |= {"groups": self.groups, "group_size": self.size}
         template = stub.words(fields.get(name, 0) for name in FIELDS) + array("d", self.scalars).tobytes()
-        allocators = dict(enumerate(self.allocators(device), offsets.table + len(ENTRY_FIELDS) + len(self.operands)))
+        outputs = (self._allocator(shape, dtype, device) for shape, dtype in self.outputs)
+        allocators = dict(enumerate(outputs, offsets.table + len(ENTRY_FIELDS) + len(self.operands)))
         blocks = sum(-(-size // kernel.block_size) for size in sizes.values())
         scratch = {"partials": 8 * blocks * len(self.graph.reductions), "table_copy": kernel.table_bytes}
         for name, size in scratch.items():

@@ -31,7 +31,10 @@ from opforge.optim.offload.pipeline import HOST_BUFFERS, BucketStep, Pipeline
 from opforge.optim.offload.streams import Gpu
 from opforge.optim.options import ParamGroup
 from opforge.optim.state import State
+from opforge.workspace import Workspace
 
+# For the plans of the buckets, and the temporaries of the interpreter where it runs them.
+_HOST_HEADROOM = 16 << 20
 _log = logging.getLogger("opforge")
 
 
@@ -112,7 +115,7 @@ class Offload:
 
     @contextlib.contextmanager
     def ready(
-        self, all_steps: Sequence[BatchStep | OffloadedBatchStep], clipping: Clipping | None
+        self, all_steps: Sequence[BatchStep | OffloadedBatchStep], clipping: Clipping | None, workspace: Workspace
     ) -> Iterator[Callable[[], None]]:
         """Take the memory and the thread for the offloaded batches, and yield the function that steps them."""
         steps = [step for step in all_steps if isinstance(step, OffloadedBatchStep)]
@@ -124,6 +127,7 @@ class Offload:
             with torch.no_grad():
                 bucket_steps[self._pipelines[step.gpu]] += step.bucket_steps(size, clipping is not None)
         memory = {pipeline: _reserve(pipeline, own) for pipeline, own in bucket_steps.items()}
+        workspace.set_aside(torch.device("cpu"), _HOST_HEADROOM)
 
         def write() -> None:
             for pipeline, own in bucket_steps.items():

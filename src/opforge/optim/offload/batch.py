@@ -46,6 +46,8 @@ def check_layout(weights: Tensor) -> None:
         raise ValueError(f'offload="cpu" does not support parameters of the tensor subclass {type(weights).__name__}')
     if weights.layout != torch.strided or not (weights.is_contiguous() or dense_order(weights)):
         raise ValueError('offload="cpu" needs parameters that fill their memory with no gaps: use .contiguous()')
+    if weights.is_neg():
+        raise ValueError('offload="cpu" does not support a parameter that is a negated view: use .resolve_neg()')
 
 
 class OffloadedBatchStep:

@@ -12,7 +12,8 @@ from torch import Tensor
 from opforge.storage import memory
 from opforge.storage.transfers import worker
 from opforge.storage.transfers.files import File
-from opforge.torch_internals import mark_changed
+from opforge.tensors import has_address
+from opforge.torch_internals import is_symbolic_zero, mark_changed
 
 _COMPARED_AT_ONCE = 1 << 24
 
@@ -28,7 +29,7 @@ def _overlap(first: range, second: range) -> bool:
 def _check(tensor: Tensor, writing: bool, offset: int) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"the buffer must be a tensor, not {type(tensor).__name__}")
-    is_plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+    is_plain = has_address(tensor) and not is_symbolic_zero(tensor)
     if tensor.layout != torch.strided or tensor.is_meta or tensor.is_quantized or tensor.is_nested or not is_plain:
         raise TypeError("the buffer must be a dense tensor with data of its own")
     start = (storage := tensor.untyped_storage()).data_ptr()
