@@ -16,6 +16,25 @@ def _flags(group: ParamGroup) -> dict[str, bool]:
     return {"decays": not is_zero(group["weight_decay"]), "nesterov": bool(group["nesterov"])}
 
 
+def _on_sparse_tensors(
+    grad: Tensor,
+    lr: float,
+    momentum: float,
+    dampening: float,
+    nesterov: bool,
+    momentum_buffer: Tensor | None = None,
+    step: Tensor | None = None,
+    **unused: object,
+) -> tuple[Tensor, float, dict[str, Tensor]]:
+    if momentum_buffer is None:
+        return grad, -lr, {}
+    is_first = dampening and step == 0 and not momentum_buffer.coalesce().values().any()
+    # Unlike in torch, the buffer has each row once, however often it has had a gradient.
+    grad = grad.coalesce()
+    velocity = (momentum * momentum_buffer).add(grad, alpha=1 if is_first else 1 - dampening).coalesce()
+    return grad.add(velocity, alpha=momentum) if nesterov else velocity, -lr, {"momentum_buffer": velocity}
+
+
 class SGD(CompiledOptimizer, torch.optim.SGD):
     """`torch.optim.SGD` in one pass over memory, with the same arguments and defaults.
 
@@ -30,7 +49,7 @@ class SGD(CompiledOptimizer, torch.optim.SGD):
         slots=(Slot("momentum_buffer", when="momentum", set_by_first_step=True, moves_weights=True),),
         flags=_flags,
         sparse_unless="weight_decay",
-        is_linear=True,
+        linear=_on_sparse_tensors,
     )
 
     def __init__(

@@ -15,8 +15,13 @@ from opforge.optim.batch_step import BatchStep, States
 from opforge.optim.clipping import Clipping, Mode
 from opforge.optim.graphs import Variant
 from opforge.optim.state import State
+from opforge.optim.updates import LinearRule
 from opforge.torch_internals import sparse_parts
 from opforge.workspace import Workspace, writing_to
+
+
+_EXACT = ({torch.float32}, {torch.float64})
+_FEWEST_ROWS = 128
 
 
 def sparse_names(variant: Variant) -> tuple[str, ...]:
@@ -77,11 +82,11 @@ class SparseStep(BatchStep):
 
     def _gather(self, mode: Mode) -> None:
         weights, (variant, _, on_device) = self._stored[0], self.settings
-        is_plain_sum = variant.update.is_linear and not (variant.state.names or mode.scalars or on_device)
         # For 16-bit weights, torch would round the rate, and the sum after each term.
-        is_exact = weights.dtype == self._grad.dtype and weights.dtype in (torch.float32, torch.float64)
-        self._adds = is_plain_sum and is_exact and tensors.is_dense(weights)
-        if self._adds:
+        dtypes = {self._grad.dtype, weights.dtype, *(each.dtype for each in self._stored if each.is_sparse)}
+        is_plain = not (mode.scalars or on_device) and dtypes in _EXACT and tensors.is_dense(weights)
+        self._linear = variant.update.linear if is_plain else None
+        if self._linear:
             return
         with torch.no_grad():
             sparse = {0: self._grad.coalesce()}
@@ -102,24 +107,39 @@ class SparseStep(BatchStep):
 
     def _capacity(self, rows: int) -> int:
         """The copies have spare rows, so that one plan serves while the number of rows varies."""
-        if not rows <= self.sites.capacity <= 2 * rows:
-            self.sites.capacity = rows + rows // 4
+        if not rows <= self.sites.capacity <= 2 * rows + _FEWEST_ROWS:
+            self.sites.capacity = rows + rows // 2 + min(rows, _FEWEST_ROWS)
         return self.sites.capacity
 
     @property
     def is_atomic(self) -> bool:
-        return self._adds
+        return bool(self._linear) and not self.variant.state.names
 
     def run(self, clipping: Clipping | None) -> None:
-        with writing_to(self._stored[:1]):
-            rate = self.settings.on_host["lr"]
-            self._stored[0].add_(self._grad, alpha=rate if self.variant.maximize else -rate)
+        self.ready(clipping, Workspace(is_shared=False))()
+
+    def _ready_linear(self, rule: LinearRule, workspace: Workspace) -> Callable[[], object]:
+        (weights, *stored), (variant, on_host, _) = self._stored, self.settings
+        state = {name: each.to(weights.device) for name, each in zip(variant.state.names, stored, strict=True)}
+        grad = self._grad.detach() if self._grad.requires_grad else self._grad
+        change, factor, new = rule(-grad if variant.maximize else grad, **on_host, **dict(variant.flags), **state)
+        new = {name: value.to(self._state[name].device) for name, value in new.items()}
+        # torch may make the values contiguous, and scale them.
+        values = sparse_parts(change)[1]
+        workspace.set_aside(weights.device, 2 * values.nbytes * (values.is_cuda or not values.is_contiguous()))
+
+        def write() -> None:
+            with writing_to([weights]):
+                weights.add_(change, alpha=factor)
+            if state:
+                self._state.update(new)
+                self._state["step"].add_(1)
+
+        return write
 
     def ready(self, clipping: Clipping | None, workspace: Workspace) -> Callable[[], object]:
-        if self._adds:
-            # torch may make the values contiguous, and scale them.
-            workspace.set_aside(self.batch.spec.device, 3 * sparse_parts(self._grad)[1].nbytes)
-            return functools.partial(self.run, clipping)
+        if self._linear:
+            return self._ready_linear(self._linear, workspace)
         super().run(clipping)
         rows, copies, replaced = self._indices.shape[1], list[tuple[Tensor, Tensor, Tensor]](), {}
         for name, target, new in zip(("param", *self.variant.state.names), self._stored, self._rows, strict=True):

@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from torch import Tensor
+
 from opforge.compiler import Rule
 from opforge.optim.options import ParamGroup, is_zero
 from opforge.rules.codecs import Codec, Shape, Start, like_parameter
@@ -38,6 +40,13 @@ class Stage(NamedTuple):
     """Their names. Later runs get them as arguments, added up over the shards of a DTensor."""
 
 
+LinearRule = Callable[..., tuple[Tensor, float, dict[str, Tensor]]]
+"""The rule on torch's sparse tensors. It gets what the rule gets but for `param`, and the count before this step.
+
+It changes nothing, and returns what to add to the weights, a factor for that, and the new slots.
+"""
+
+
 def _no_flags(group: ParamGroup) -> Mapping[str, bool]:
     return {}
 
@@ -60,5 +69,5 @@ class Update:
 
     None refuses sparse gradients.
     """
-    is_linear: bool = False
-    """Whether the rule, on those rows and with no state, is `param - lr * grad`. They then need no gathering."""
+    linear: LinearRule | None = None
+    """For a rule that is linear on those rows. With float32 or float64 and no options, it spares gathering them."""
