@@ -11,7 +11,7 @@ from operator import add
 import torch
 from torch import Tensor
 
-from opforge.torch_internals import is_symbolic_zero
+from opforge.torch_internals import is_symbolic_zero, outside_modes
 
 _END_OF_MEMORY = (1 << 64) - 1
 
@@ -100,12 +100,20 @@ def require_memory(subject: str, tensor: Tensor) -> None:
 
 def scalar_on(op: str, number: Tensor, device: torch.device) -> Tensor:
     """As dense float64 values, which a kernel on the device can read."""
+    is_usual = type(number) is Tensor and number.dtype is torch.float64 and number.device == device
+    if (
+        is_usual
+        and number.data_ptr()
+        and not number.storage_offset()
+        and number.is_contiguous()
+        and not number.is_neg()
+    ):
+        return number
     if not has_address(number) or number.is_meta:
         raise TypeError(f"{op}: a tensor that stands for a number must hold one, but got {number!r}")
     require_memory("a tensor that stands for a number", number)
-    if number.dtype is torch.float64 and number.device == device and is_dense(number):
-        return number
-    return torch.empty(number.shape, dtype=torch.float64, device=device).copy_(number.detach())
+    with outside_modes():
+        return number.detach().to(device).to(torch.float64, memory_format=torch.contiguous_format, copy=True)
 
 
 class Footprint:

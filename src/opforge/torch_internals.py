@@ -126,6 +126,10 @@ _is_fake = _find("torch._subclasses.fake_tensor:is_fake", lambda tensor: False)
 _NO_MODE = contextlib.nullcontext()
 
 
+def has_mode() -> bool:
+    return bool(has_dispatch_mode() or _function_modes())
+
+
 def has_fake_mode() -> bool:
     return bool(has_dispatch_mode()) and any(isinstance(mode, _FakeMode) for mode in _dispatch_modes())
 
@@ -195,20 +199,21 @@ _empty_strided = {type: _find(f"torch._C:_dynamo.guards._empty_strided_{type}", 
 
 
 def allocator(
-    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device, quick: bool = True
 ) -> Callable[[], Tensor]:
-    """Where it can, this uses what torch.compile's own code calls, which skips the modes and most of the time."""
+    """If `quick`, this skips the modes and, with what torch.compile's own code calls, most of `torch.empty`'s time."""
+    function = _empty_strided.get(device.type) if quick else None
+    if function and (device.type == "cpu" or _gpu_count() == 1):
+        return functools.partial(function, shape, strides, dtype)
 
-    def usual() -> Tensor:
-        with outside_modes():
+    def allocate() -> Tensor:
+        if function and _current_gpu() == device.index:
+            tensor: Tensor = function(shape, strides, dtype)
+            return tensor
+        with outside_modes() if quick else _NO_MODE:
             return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
-    if (function := _empty_strided.get(device.type)) is None:
-        return usual
-    quick: Callable[[], Tensor] = functools.partial(function, shape, strides, dtype)
-    if device.type == "cpu" or _gpu_count() == 1:
-        return quick
-    return lambda: quick() if _current_gpu() == device.index else usual()
+    return allocate
 
 
 _gpu_count = functools.cache(torch.cuda.device_count)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from opforge.tensors import has_address, is_dense
+from opforge.torch_internals import allocator
 
 Result = TypeVar("Result")
 
@@ -37,9 +38,9 @@ class Workspace:
 
     def set_aside(self, device: torch.device, nbytes: int) -> None:
         """For temporaries that torch will allocate, and free again before the next launch."""
-        if self._is_shared and nbytes > len(self._headroom.get(device, ())):
+        if self._is_shared and nbytes and (device not in self._headroom or nbytes > self._headroom[device].nbytes):
             self._headroom.pop(device, None)
-            self._headroom[device] = torch.empty(nbytes, dtype=torch.uint8, device=device)
+            self._headroom[device] = allocator((nbytes,), (1,), torch.uint8, device)()
 
     def release(self) -> None:
         """Hand what was set aside back to the allocator, just before the first launch."""

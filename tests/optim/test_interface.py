@@ -165,7 +165,7 @@ def test_step_counts_are_on_the_device_and_stay_where_they_are(device):
     steps = [optimizer.state[param]["step"] for param in params]
     assert [step.item() for step in steps] == [2, 2, 2, 1, 2, 2, 2]
     assert steps[0] is first
-    assert {(step.untyped_storage().nbytes(), step.device, step.shape) for step in steps} == {(4, device, ())}
+    assert {(step.dtype, step.device, step.shape) for step in steps} == {(torch.float32, device, ())}
 
 
 @pytest.mark.parametrize("cls", ALL)

@@ -18,11 +18,11 @@ from opforge.optim.offload import Offload
 from opforge.optim.offload.host_state import plain_states
 from opforge.optim.offload.settings import wants_offload
 from opforge.optim.options import FORMAT, OFF, PLACEMENT, Options, ParamGroup
-from opforge.optim.state import new_count, state_device, state_spec
+from opforge.optim.state import StepCounts, state_device, state_spec
 from opforge.optim.state_keeper import Target
 from opforge.optim.step_plan import StepPlanner
 from opforge.optim.updates import Slot, Update
-from opforge.torch_internals import declare_unscaling, disable_dynamo, outside_modes
+from opforge.torch_internals import declare_unscaling, disable_dynamo, has_mode, outside_modes
 
 Params = Iterable[Tensor] | Iterable[ParamGroup] | Iterable[tuple[str, Tensor]]
 Loss = TypeVar("Loss")
@@ -144,13 +144,16 @@ class CompiledOptimizer(Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         with signals.Deferred():
             Optimizer.__setstate__(self, state)
+            counts = StepCounts()
             for key, value in self.state.items():
                 if isinstance(value, checkpoints.Converted):
                     self.state[key] = value.state
                 elif isinstance(key, Tensor) and value and value.get("step") is not None:
-                    # Release 0.1.0 pickled the counts as views of one buffer.
+                    # Release 0.1.0 pickled the counts as views of one buffer for all.
                     with outside_modes([key]), torch.inference_mode(False):
-                        value["step"] = new_count(value["step"], state_device(key, self._offload_gradients is not None))
+                        value["step"] = counts.new(
+                            value["step"], state_device(key, self._offload_gradients is not None)
+                        )
             self._reset()
             self._planner.keeper.remember(self._parameters())
             if self._offload:
@@ -205,7 +208,10 @@ class CompiledOptimizer(Optimizer):
         last = planner.decision
         try:
             self._complete_groups()
-            with outside_modes(self._parameters()):
+            if has_mode():
+                with outside_modes(self._parameters()):
+                    planner.step(self.param_groups, self.state, grad_scale, found_inf)
+            else:
                 planner.step(self.param_groups, self.state, grad_scale, found_inf)
         finally:
             # Also when Ctrl-C has waited for the step to end.

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from opforge.optim import options
 from opforge.optim.options import FORMAT, OFF, ParamGroup
-from opforge.optim.state import State, beside_the_weights, converted, new_count, spec_of, state_device, state_spec
+from opforge.optim.state import State, StepCounts, beside_the_weights, converted, spec_of, state_device, state_spec
 from opforge.optim.updates import Slot, Update
 from opforge.rules.codecs import like_parameter
 
@@ -141,6 +141,7 @@ class _StateReader:
         self, update: Update, known: Sequence[Slot], group: ParamGroup, dtype: torch.dtype, notes: list[str]
     ) -> None:
         self._update, self._declared, self._notes = update, spec_of(update.slots, group, dtype), notes
+        self._counts = StepCounts()
         used = state_spec(update.slots, group, dtype)
         required = [slot for slot in used.codecs if not slot.set_by_first_step]
         self._required = [tensor.name for slot in required for tensor in used.tensors_of(slot)]
@@ -171,7 +172,7 @@ class _StateReader:
             raise ValueError(f"{where} has an invalid step: {state['step']}")
         if not step.is_meta and float(step) > _LAST_EXACT_COUNT:
             self._notes.append("a step above 2**24 is rounded to float32, and counts no further")
-        state["step"] = new_count(state["step"], device)
+        state["step"] = self._counts.new(state["step"], device)
         for name in state.keys() - {"step", *self._declared.tensor_names}:
             self._notes.append(f"the state_dict's {name!r} is not used by this optimizer with these parameters")
 

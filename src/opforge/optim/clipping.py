@@ -51,9 +51,10 @@ def decide(
     steps: Sequence[Measured], max_grad_norm: float | None, grad_scale: Tensor | None, found_inf: Tensor | None
 ) -> Clipping:
     """`grad_scale` and `found_inf` are what GradScaler leaves on the optimizer."""
-    for name, given in (("grad_scale", grad_scale), ("found_inf", found_inf)):
-        if isinstance(given, Tensor):
-            require_memory(name, given)
+    if grad_scale is not None:
+        require_memory("grad_scale", grad_scale)
+    if isinstance(found_inf, Tensor):
+        require_memory("found_inf", found_inf)
     unscale = None if grad_scale is None else grad_scale.reshape(()).reciprocal().double()
     overflowed = None if found_inf is None else torch.as_tensor(found_inf).reshape(()) != 0
     if max_grad_norm is None:

@@ -120,10 +120,13 @@ def check_dtype(group: ParamGroup, dtype: torch.dtype) -> None:
 
 
 def common_max_grad_norm(groups: Sequence[ParamGroup]) -> float | None:
-    limits = [group["max_grad_norm"] for group in groups] or [None]
-    _check_limit(limit := limits[0])
-    if limits.count(limit) < len(limits):
-        listed = ", ".join(dict.fromkeys(map(repr, limits)))
-        raise ValueError(f"max_grad_norm clips all gradients together, so groups cannot differ in it: {listed}")
-    common: float | None = limit
-    return common
+    limit: float | None = groups[0]["max_grad_norm"] if groups else None
+    if limit is not None:
+        _check_limit(limit)
+    for group in groups:
+        if group["max_grad_norm"] != limit:
+            raise ValueError(
+                "max_grad_norm clips all gradients together, so groups cannot differ in it: "
+                f"{limit!r} and {group['max_grad_norm']!r}"
+            )
+    return limit

@@ -19,6 +19,8 @@ from opforge.rules.codecs import WEIGHTS, Codec, MasterWeights, Plain, Stochasti
 
 State = dict[str, Any]
 
+_COUNTS_PER_BUFFER = 16
+
 
 @dataclass(frozen=True, eq=False)
 class StateSpec:
@@ -144,14 +146,22 @@ def converted(
     return torch.empty_like(param, dtype=dtype).copy_(value)
 
 
-def new_count(count: Any, device: torch.device) -> Tensor:
-    """A float32 scalar beside the rest of the state: the kernel counts, so a step that it skips needs no word of ours.
+class StepCounts:
+    """Makes float32 scalars beside the rest of the state, where a kernel that skips a step can leave them alone.
 
-    It has a storage of its own, because pickle would store a shared one again for each view.
+    A few share a buffer, so that a step has fewer objects to check. Not all do: pickle stores it again for each view.
     """
-    if isinstance(count, Tensor):
-        return torch.empty((), dtype=torch.float32, device=device).copy_(local(count).detach().reshape(()))
-    return torch.full((), float(count), dtype=torch.float32, device=device)
+
+    def __init__(self) -> None:
+        self._spare: dict[torch.device, list[Tensor]] = {}
+
+    def new(self, count: Any, device: torch.device) -> Tensor:
+        if not self._spare.get(device):
+            self._spare[device] = [*torch.zeros(_COUNTS_PER_BUFFER, dtype=torch.float32, device=device).unbind()][::-1]
+        view = self._spare[device].pop()
+        if isinstance(count, Tensor):
+            return view.copy_(local(count).detach().reshape(()))
+        return view.fill_(float(count)) if count else view
 
 
 def state_device(param: Tensor, offloaded: bool) -> torch.device:

@@ -14,7 +14,7 @@ from torch import Tensor
 from opforge import tensors
 from opforge.optim.batches import local
 from opforge.optim.options import ParamGroup
-from opforge.optim.state import State, StateSpec, beside_the_weights, converted, new_count, new_tensor
+from opforge.optim.state import State, StateSpec, StepCounts, beside_the_weights, converted, new_tensor
 from opforge.rules.codecs import WEIGHTS, StoredTensor
 from opforge.torch_internals import is_dtensor
 
@@ -42,6 +42,7 @@ class StateKeeper:
         self._layouts: dict[int, tuple[torch.dtype, object]] = {}
         """By id, each parameter's dtype and strides when its state was last known to suit them."""
         self._counts: set[int] = set()
+        self._new_counts = StepCounts()
         self._undo: list[tuple[Tensor, State | None, State]] = []
         self._adapted: list[Tensor] = []
 
@@ -64,7 +65,7 @@ class StateKeeper:
                     state.update(contents)
             raise
         finally:
-            self._counts, self._undo, self._adapted = set(), [], []
+            self._counts, self._new_counts, self._undo, self._adapted = set(), StepCounts(), [], []
 
     def is_ready(self, states: States, param: Tensor, target: Target) -> bool:
         is_as_before = self._layouts.get(id(param)) == _layout(param)
@@ -123,7 +124,7 @@ class StateKeeper:
         # Each parameter needs its own, because one launch adds to them all.
         elif _is_count(count, target.device) and id(count) not in self._counts:
             return None
-        return "step", functools.partial(_checked_count, count, target.device)
+        return "step", lambda: self._new_counts.new(_checked_count(count), target.device)
 
 
 def _layout(param: Tensor) -> tuple[torch.dtype, object]:
@@ -136,7 +137,7 @@ def _is_count(count: object, device: torch.device) -> bool:
     return not (count.dim() or count.requires_grad or count.is_neg() or count.is_inference())
 
 
-def _checked_count(count: Any, device: torch.device) -> Tensor:
+def _checked_count(count: Any) -> Any:
     """A count on a GPU is not read, which would stall the step."""
     is_tensor = isinstance(count, Tensor)
     if is_tensor:
@@ -148,7 +149,7 @@ def _checked_count(count: Any, device: torch.device) -> Tensor:
         is_valid = False
     if not is_valid:
         raise ValueError(f"the state's step must be one number, 0 or more, not {count!r}")
-    return new_count(count, device)
+    return count
 
 
 def _conversion(

@@ -67,26 +67,34 @@ class StepPlanner:
         mode = clipping.mode(limit is not None, grad_scale is not None, found_inf is not None)
         if self._offload:
             self._offload.begin_step(groups, scaled=grad_scale is not None or found_inf is not None)
-        repeated = self._repeat(groups, states, mode)
+        repeated, scaling = self._repeat(groups, states, mode), (limit, grad_scale, found_inf)
         if repeated and len(repeated) == 1 and repeated[0].is_atomic:
-            decision = clipping.decide(repeated, limit, grad_scale, found_inf) if mode.scalars else None
-            self.decision = decision
-            repeated[0].run(decision)
+            self.decision = clipping.decide(repeated, *scaling) if mode.scalars else None
+            repeated[0].run(self.decision)
             return
-        with signals.Deferred(), contextlib.ExitStack() as resources:
-            with self.keeper.transaction(states):
-                steps = self._prepare(groups, states, mode) if repeated is None else repeated
-                decision = clipping.decide(steps, limit, grad_scale, found_inf) if mode.scalars else None
-                workspace = Workspace()
-                writes = [step.ready(decision, workspace) for step in steps if isinstance(step, BatchStep)]
-                if self._offload:
-                    writes.append(resources.enter_context(self._offload.ready(steps, decision, workspace)))
-                cached = self._cache(groups, states, mode, steps) if repeated is None else self._cached
-            self._cached, self.decision, self._is_partly_stepped = cached, decision, True
-            workspace.release()
-            for write in writes:
-                write()
-            self._is_partly_stepped = False
+        with signals.Deferred():
+            workspace = Workspace()
+            if repeated is not None:
+                decision = clipping.decide(repeated, *scaling) if mode.scalars else None
+                self._write([step.ready(decision, workspace) for step in repeated], decision, workspace)
+                return
+            with contextlib.ExitStack() as threads:
+                with self.keeper.transaction(states):
+                    steps = self._prepare(groups, states, mode)
+                    decision = clipping.decide(steps, *scaling) if mode.scalars else None
+                    writes = [step.ready(decision, workspace) for step in steps if isinstance(step, BatchStep)]
+                    if self._offload:
+                        writes.append(threads.enter_context(self._offload.ready(steps, decision, workspace)))
+                    self._cached = self._cache(groups, states, mode, steps)
+                self._write(writes, decision, workspace)
+
+    def _write(self, writes: Sequence[Callable[[], object]], decision: Clipping | None, workspace: Workspace) -> None:
+        """Only a fault of the device can stop this."""
+        self.decision, self._is_partly_stepped = decision, True
+        workspace.release()
+        for write in writes:
+            write()
+        self._is_partly_stepped = False
 
     def _repeat(self, groups: _Groups, states: States, mode: Mode) -> Sequence[BatchStep] | None:
         """Assume that the tensors are like the last step's. Returns None if they are not."""

@@ -32,7 +32,7 @@ def scalar_device(device: torch.device) -> torch.device:
 def reduce_in_order(reducer: str, terms: Tensor) -> Tensor:
     # How torch.sum splits a long CPU tensor depends on the number of threads.
     if reducer == "sum" and terms.is_cpu and terms.shape[-1]:
-        return terms.cumsum(-1)[..., -1].clone()
+        return terms.cumsum(-1).select(-1, -1).clone()
     return REDUCERS[reducer].function(terms, -1)
 
 

@@ -136,42 +136,42 @@ class Plan:
     def run(self, bound: Bound, scalars: Sequence[float], device_scalars: Tensors) -> list[Tensor]:
         """Return, for each reduction, one float64 for each entry that takes part."""
         present, device = binding.rank_of(bound, self._count), eager.scalar_device(self._device)
-        allocate = torch_internals.allocator((present,), (1,), torch.float64, device)
-        # Fake tensors need fake results.
-        allocate = (
-            allocate if self._binding else functools.partial(torch.empty, present, dtype=torch.float64, device=device)
-        )
+        allocate = torch_internals.allocator((present,), (1,), torch.float64, device, quick=bool(self._binding))
         results = [allocate() for _ in self.work.graph.reductions]
         self._run(bound, tuple(scalars), device_scalars, results)
         return results
 
     def _run(self, bound: Bound, scalars: Scalars, numbers: Sequence[Any], results: Tensors = ()) -> list[Tensor]:
+        if self.is_atomic:
+            numbers = [self._device_scalar(number, bound) for number in numbers]
+            return self.launch(bound, scalars, self._references(numbers, results))
         with torch_internals.outside_modes(bound[1]):
-            if self.is_atomic:
-                return self.ready(bound, scalars, numbers, None, results)()
             write = self.ready(bound, scalars, numbers, workspace := Workspace(self._count > 1), results)
             with signals.Deferred():
                 workspace.release()
                 return write()
 
     def ready(
-        self, bound: Bound, scalars: Scalars, numbers: Tensors, workspace: Workspace | None, results: Tensors = ()
+        self, bound: Bound, scalars: Scalars, numbers: Tensors, workspace: Workspace, results: Tensors = ()
     ) -> Write:
         """Take memory and compile, changing nothing. `numbers` are the device scalars."""
-        numbers, writes = [self._device_scalar(number, bound) for number in numbers], list[Write]()
+        numbers = [self._device_scalar(number, bound) for number in numbers]
+        writes: list[Write] = []
+        workspace.set_aside(self._device, self._table_bytes)
         for launch in self._launchers:
-            references = [word for number in numbers for word in (number.data_ptr(), *self._strides(number))]
-            writes.append(functools.partial(launch, bound, scalars, (*references, *map(Tensor.data_ptr, results))))
-        if workspace:
-            workspace.set_aside(self._device, self._table_bytes)
-            for position in self._staged:
-                if (rank := binding.rank_of(bound, position)) >= 0:
-                    own = [each.view(-1)[sum(compress((position, rank), self._strides(each)))] for each in numbers]
-                    entry, slots = bound[1][position :: self._count], [result[rank] for result in results]
-                    writes.append(self._ready_staged(position, entry, scalars, own, workspace, slots))
+            writes.append(functools.partial(launch, bound, scalars, self._references(numbers, results)))
+        for position in self._staged:
+            if (rank := binding.rank_of(bound, position)) >= 0:
+                own = [each.view(-1)[sum(compress((position, rank), self._strides(each)))] for each in numbers]
+                entry, slots = bound[1][position :: self._count], [result[rank] for result in results]
+                writes.append(self._ready_staged(position, entry, scalars, own, workspace, slots))
         return functools.partial(self._write, bound, writes, numbers)
 
-    def _write(self, bound: Bound, writes: list[Write], kept_alive: Tensors) -> list[Tensor]:
+    def _references(self, numbers: Tensors, results: Tensors) -> tuple[int, ...]:
+        words = [word for number in numbers for word in (number.data_ptr(), *self._strides(number))]
+        return *words, *map(Tensor.data_ptr, results)
+
+    def _write(self, bound: Bound, writes: Sequence[Write], kept_alive: Tensors) -> list[Tensor]:
         outputs = self.work.new_outputs(self._device) if self._is_idle else []
         for write in writes:
             outputs = write()

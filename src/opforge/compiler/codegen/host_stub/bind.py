@@ -70,11 +70,15 @@ def define(module: Module, symbols: Symbols, access: TensorAccess) -> None:
         f.do(f"ret {py.owned(NONE)}")
     with builtin(module, "mark", symbols) as (py, _, arguments):
         f, tensors = py.f, py.f.load("ptr", arguments)
+        # In a list, the address of the items follows their number.
+        items = f.load("ptr", f.offset(tensors, "i8", object.__basicsize__ + 8))
         with f.loop(0, py.api("i64", "PyList_Size", tensors)) as index:
-            impl = f.load("ptr", f.offset(py.api("ptr", "PyList_GetItem", tensors, index), "i8", access.impl))
+            impl = f.load("ptr", f.offset(word_at(f, items, index, "ptr"), "i8", access.impl))
             # Inference tensors have none.
             with f.when(f.op("icmp ne", counter := f.load("ptr", f.offset(impl, "i8", access.version_counter)), NULL)):
-                f.emit("i32", f"atomicrmw add {f.offset(counter, 'i8', access.version)}, i32 1 monotonic")
+                # Not atomic, which would wait for each cold counter in turn. Only a second writer could race with it.
+                version = f.offset(counter, "i8", access.version)
+                f.store(f.op("add", f.load("i32", version), 1), version)
         f.do(f"ret {py.owned(NONE)}")
 
 
@@ -102,6 +106,7 @@ class _Comparison:
         with self._each_operand() as (index, record):
             f.store(i64(0), f.offset(self.found, "i64", index))
             with f.when(f.op("icmp ne", record["is_written"], 0)):
+                f.prefetch(self._at(self._impl(index), "version_counter", "ptr"))
                 failed = self.py.api("i32", "PyList_Append", self.written, self.py.item(self.operands, index))
                 self.py.require(f.op("icmp eq", failed, 0))
             with f.when(f.op("icmp ne", record["span"], 0)):

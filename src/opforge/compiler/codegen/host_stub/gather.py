@@ -18,12 +18,13 @@ def define(module: Module, symbols: Symbols) -> None:
         count, columns = (py.api("i64", "PyTuple_Size", each) for each in (params, names))
         operands = py.api("ptr", "PyTuple_New", f.op("mul", count, f.op("add", columns, 2)))
         f.return_if(py.is_null(operands), NULL)
+        items = f.offset(operands, "i8", tuple.__basicsize__)
 
         def put(column: Register, entry: Register, value: Register, *others: Register) -> None:
             with f.when(py.is_null(value)):
                 py.release(operands, *others)
                 f.do(f"ret {NULL}")
-            py.api("i32", "PyTuple_SetItem", operands, f.op("add", f.op("mul", column, count), entry), value)
+            f.store(value, f.offset(items, "ptr", f.op("add", f.op("mul", column, count), entry)))
 
         # In loops of their own, the processor waits for many cold objects at once.
         with f.loop(0, count) as entry:
