@@ -126,7 +126,7 @@ def library(device):
 
 
 def measure_sparse(name, arguments, lookups, device):
-    """Each step has other rows, and a few lookups more or fewer. A momentum's rows add up, so it starts afresh often."""
+    """Each step has other rows, and a few lookups more or fewer. Momentum gathers rows, so it often starts afresh."""
     gc.collect()
     table = torch.nn.Parameter(torch.randn(TABLE, device=device))
     optimizers = {"opforge": getattr(optim, name), "torch": getattr(torch.optim, name)}

@@ -71,8 +71,10 @@ def test_duplicates_and_unequal_limits_are_refused():
     params = parameters()
     with pytest.raises(ValueError, match="duplicate"):
         optim.AdamW(params + params[:1])
-    with pytest.raises(ValueError, match="max_grad_norm clips all gradients together"):
-        optim.AdamW([{"params": params[:1]}, {"params": params[1:], "max_grad_norm": 2.0}], max_grad_norm=1.0)
+    for order in (1, -1):
+        groups = [{"params": params[:1]}, {"params": params[1:], "max_grad_norm": 2.0}][::order]
+        with pytest.raises(ValueError, match="max_grad_norm clips all gradients together"):
+            optim.AdamW(groups, max_grad_norm=1.0)
     with pytest.raises(ValueError, match="stochastic_rounding is for bfloat16"):
         optim.AdamW(parameters(dtype=torch.float16), stochastic_rounding=True)
 

@@ -7,8 +7,6 @@ import torch
 from support.numerics import DTYPES, assert_rounds_to, assert_same, parameters, step_together, twins
 from support.references import BASIC, CASES, pair
 
-from opforge import optim
-
 pytestmark = pytest.mark.filterwarnings("ignore:.*float16 moments")
 
 

@@ -42,6 +42,8 @@ class CompiledOptimizer(Optimizer):
     _offload_gradients: bool | None = None
     """None without any offload."""
     _offload: Offload | None = None
+    _inherits_limit = True
+    """Whether a new group takes `max_grad_norm` from the others, where it may have changed, or from the defaults."""
 
     grad_norm: Tensor | None
     step_skipped: Tensor
@@ -56,8 +58,10 @@ class CompiledOptimizer(Optimizer):
         defaults = defaults | {name: value for name, value in stored.items() if value != OFF[name]}
         options.check_group(OFF | defaults, list(defaults))
         self._reset()
+        self._inherits_limit = "max_grad_norm" not in defaults
         # Not the constructor of torch's class: its arguments differ between releases.
         Optimizer.__init__(self, params, defaults)
+        self._inherits_limit = True
 
     def _reset(self) -> None:
         """Reset all that is derived from the state and the groups."""
@@ -73,8 +77,7 @@ class CompiledOptimizer(Optimizer):
 
     def add_param_group(self, param_group: ParamGroup) -> None:
         self._complete_groups()
-        if isinstance(param_group, dict) and self.param_groups:
-            # The limit may have changed since it was put in the defaults.
+        if isinstance(param_group, dict) and self.param_groups and self._inherits_limit:
             param_group.setdefault("max_grad_norm", options.common_max_grad_norm(self.param_groups))
         Optimizer.add_param_group(self, param_group)
         group = self.param_groups.pop()

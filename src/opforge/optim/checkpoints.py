@@ -19,7 +19,6 @@ from opforge.optim.updates import Slot, Update
 from opforge.rules.codecs import like_parameter
 
 _CHOOSE_NOTHING = {"params", "foreach", "fused", "capturable", "differentiable"}
-_OF_DEEPSPEEDS_LAMB = {"max_coeff", "min_coeff"}
 _MOST_KEYS_NAMED = 3
 _LAST_EXACT_COUNT = 2**24
 
@@ -96,9 +95,10 @@ def _foreign_settings(saved: ParamGroup, current: ParamGroup, update: Update) ->
     """A group that is not ours shows only by its keys which optimizer wrote it."""
     if "opforge_rule" in saved:
         return
-    if unused := sorted((_settings_of_torch() | _OF_DEEPSPEEDS_LAMB) & saved.keys() - current.keys()):
+    # DeepSpeed's FusedAdam is an Adam with `bias_correction` in place of `amsgrad`.
+    of_deepspeed = {"max_coeff", "min_coeff", *["bias_correction"] * ("amsgrad" not in current)}
+    if unused := sorted((_settings_of_torch() | of_deepspeed) & saved.keys() - current.keys()):
         yield f"the state_dict is another optimizer's: the {update.name} update has no use for its {', '.join(unused)}"
-    # DeepSpeed's FusedAdam, which has `bias_correction`, is an Adam without `amsgrad`.
     elif "bias_correction" not in saved:
         for name in (slot.when for slot in update.slots if slot.when and slot.when not in saved):
             yield f"the state_dict has no {name}, so it seems to be another optimizer's; it is used for {update.name}"

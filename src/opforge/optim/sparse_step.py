@@ -19,7 +19,6 @@ from opforge.optim.updates import LinearRule
 from opforge.torch_internals import sparse_parts
 from opforge.workspace import Workspace, writing_to
 
-
 _EXACT = ({torch.float32}, {torch.float64})
 _FEWEST_ROWS = 128
 

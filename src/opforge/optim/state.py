@@ -117,6 +117,7 @@ def start_number(stored: StoredTensor, group: ParamGroup) -> float:
 
 def new_tensor(stored: StoredTensor, param: Tensor, group: ParamGroup, device: torch.device) -> Tensor:
     if stored.start == WEIGHTS:
+        tensors.require_memory("a parameter", local(param))
         return param.detach().to(device, stored.dtype, copy=True)
     start = start_number(stored, group)
     value = complex(start, start) if stored.dtype.is_complex else start

@@ -81,7 +81,6 @@ class StateKeeper:
         return changes
 
     def apply(self, states: States, param: Tensor, target: Target, changes: Changes) -> None:
-        tensors.require_memory("a parameter", local(param))
         state = states.get(param)
         self._undo.append((param, state, dict(state or {})))
         if state is None:

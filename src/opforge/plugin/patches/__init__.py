@@ -14,6 +14,9 @@ _BUILDER_MODULES = ("deepspeed.ops.op_builder.builder", "op_builder.builder")
 
 
 def apply(module: ModuleType) -> None:
+    if module.__name__ == "accelerate.accelerator":
+        accelerator.patch(module)
+        return
     # A source checkout has its builders under both names, and may have imported either one first.
     for name in _BUILDER_MODULES:
         if name in sys.modules:
@@ -35,8 +38,6 @@ def apply(module: ModuleType) -> None:
             gloo.flatten_scales()
         case "deepspeed":
             _finish(module)
-        case "accelerate.accelerator":
-            accelerator.patch(module)
 
 
 def _finish(deepspeed: ModuleType) -> None:
