@@ -45,6 +45,11 @@ def _parameters_of(optimizer):
     return [param for group in optimizer.param_groups for param in group["params"]]
 
 
+def _on_host(tensor):
+    """torch can lose the sign of a negated view that it converts on the way from a GPU."""
+    return tensor.detach().resolve_neg().cpu()
+
+
 def _gradient(param, kind):
     dense = gradient(param)
     if kind == "transposed":
@@ -98,7 +103,7 @@ class Machine(RuleBasedStateMachine):
                     values.append((state[name].to_dense(), value))
             for actual, expected in values:
                 if actual is not None:
-                    noisy = "stochastic_rounding" in self.options
+                    actual, noisy = _on_host(actual), "stochastic_rounding" in self.options
                     # With both as large as the operands, which the result may be far smaller than.
                     padded = (
                         torch.cat([each.flatten(), torch.full_like(each.flatten()[:1], 4)])
@@ -188,7 +193,7 @@ class Machine(RuleBasedStateMachine):
             param.data = data if "offload" in self.options else torch._neg_view(data.resolve_neg().neg())
         elif data.dtype != getattr(torch, change) and data.dtype == self.dtypes[number % len(self.dtypes)]:
             param.data = data.to(getattr(torch, change))
-            exact.data.copy_(param)
+            exact.data.copy_(_on_host(param))
 
     @rule(number=NUMBERS, edit=st.sampled_from(["delete", "assign", "scale in place", "none", "count"]))
     def edit_state(self, number, edit):
@@ -202,7 +207,7 @@ class Machine(RuleBasedStateMachine):
             state = optimizer.state[key]
             if edit == "delete" and "adagrad" not in self.case:
                 del optimizer.state[key]
-                exact.data.copy_(param)
+                exact.data.copy_(_on_host(param))
             elif edit == "assign":
                 state.update({name: torch.full_like(key, 0.5) for name in names})
                 if "sgd" in self.case:

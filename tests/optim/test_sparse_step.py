@@ -84,6 +84,18 @@ def test_no_tensor_of_the_tables_size_is_made(case):
     assert 0 < max(sizes) < params[0].nbytes / 50
 
 
+def test_the_momentum_does_not_grow_with_the_number_of_steps(device):
+    params = parameters(device, shapes=[(3000, 4)])
+    exact = twins(params, torch.float64, "cpu")
+    optimizers = optim.SGD(params, lr=0.1, momentum=0.5), torch.optim.SGD(exact, lr=0.1, momentum=0.5)
+    for _ in range(40):
+        step_all(optimizers, [9])
+        # `sparse_like` draws from 19 rows.
+        assert optimizers[0].state[params[0]]["momentum_buffer"]._nnz() < 2 * 19
+        assert_rounds_to(params[0], exact[0], steps=6)
+        exact[0].data.copy_(params[0])
+
+
 @pytest.mark.parametrize("writer", [optim.SGD, torch.optim.SGD])
 @pytest.mark.parametrize("reader", [optim.SGD, torch.optim.SGD])
 def test_a_sparse_momentum_is_saved_and_loaded(device, writer, reader):

@@ -224,6 +224,20 @@ def test_state_follows_to_another_device_and_back(case, options):
         assert_same(snapshot(moved), snapshot(still))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [{}, {"offload": "cpu"}])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_negated_view_on_another_device_keeps_its_sign(options, dtype):
+    params = parameters("cuda", shapes=SHAPES)
+    edited, plain = (optim.Lion(each, **options) for each in (params, twins(params)))
+    for param, twin in zip(params, plain.param_groups[0]["params"], strict=True):
+        moment = gradient(param).to("cuda" if options else "cpu", dtype)
+        edited.state[param]["exp_avg"] = torch._neg_view(-moment.transpose(0, 1).contiguous().transpose(0, 1))
+        plain.state[twin]["exp_avg"] = moment
+    step_together(edited, plain, steps=2)
+    assert_same(snapshot(edited), snapshot(plain))
+
+
 def test_a_freed_parameter_is_refused_before_its_master_is_made(backend, placement):
     (param,) = parameters(backend, torch.bfloat16, [(1000,)])
     optimizer = optim.AdamW([_freed(param)], master_weights=True, **placement)

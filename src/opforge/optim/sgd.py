@@ -10,10 +10,15 @@ from opforge.optim.base import CompiledOptimizer, Params
 from opforge.optim.options import Options, ParamGroup, is_zero
 from opforge.optim.updates import Slot, Update
 from opforge.rules.sgd import sgd
+from opforge.torch_internals import sparse_parts
 
 
 def _flags(group: ParamGroup) -> dict[str, bool]:
     return {"decays": not is_zero(group["weight_decay"]), "nesterov": bool(group["nesterov"])}
+
+
+def _rows(sparse: Tensor) -> int:
+    return sparse_parts(sparse)[1].shape[0]
 
 
 def _on_sparse_tensors(
@@ -29,9 +34,12 @@ def _on_sparse_tensors(
     if momentum_buffer is None:
         return grad, -lr, {}
     is_first = dampening and step == 0 and not momentum_buffer.coalesce().values().any()
-    # Unlike in torch, the buffer has each row once, however often it has had a gradient.
-    grad = grad.coalesce()
-    velocity = (momentum * momentum_buffer).add(grad, alpha=1 if is_first else 1 - dampening).coalesce()
+    grad = grad if grad.is_cuda else grad.coalesce()
+    velocity = (momentum * momentum_buffer).add(grad, alpha=1 if is_first else 1 - dampening)
+    # Unlike torch's, the buffer does not grow with each gradient that a row has had. Merging rows on a GPU waits
+    # for the GPU, so there they are merged only when their number passes a power of two.
+    if not grad.is_cuda or _rows(velocity).bit_length() > _rows(momentum_buffer).bit_length():
+        velocity = velocity.coalesce()
     return grad.add(velocity, alpha=momentum) if nesterov else velocity, -lr, {"momentum_buffer": velocity}
 
 

@@ -126,18 +126,20 @@ def new_tensor(stored: StoredTensor, param: Tensor, group: ParamGroup, device: t
     return torch.full(stored.shape(local(param).shape), value, dtype=stored.dtype, device=device)
 
 
-def require_values(name: str, value: Tensor, device: torch.device) -> None:
-    """For a tensor of the state that is to be copied to the device."""
+def values_for(device: torch.device, name: str, value: Tensor) -> Tensor:
+    """A tensor of the state, in a form that can be copied to the device."""
     tensors.require_memory(f"the state's {name}", local(value))
     if value.is_meta and device.type != "meta":
         raise ValueError(f"the state's {name} is on the meta device, so it has no values to give to {device}")
+    # torch can lose the sign of a negated view in a copy between devices that also converts it.
+    return value.resolve_neg() if value.is_neg() else value
 
 
 def converted(
     name: str, value: Tensor, param: Tensor, dtype: torch.dtype, device: torch.device, densifies: bool = False
 ) -> Tensor:
     """In the parameter's layout, so that no step has to copy it. Offload changes the layout itself."""
-    require_values(name, value, device)
+    value = values_for(device, name, value)
     value = value.detach() if value.requires_grad else value
     value = value.to_dense() if densifies else value
     if not tensors.is_strided(value) or value.shape != param.shape or device != param.device:

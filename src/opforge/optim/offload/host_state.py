@@ -14,7 +14,7 @@ from opforge.host import free_memory
 from opforge.optim.batches import Batch, local
 from opforge.optim.offload.streams import Gpu, flat
 from opforge.optim.options import ParamGroup
-from opforge.optim.state import State, StateSpec, require_values, start_number
+from opforge.optim.state import State, StateSpec, start_number, values_for
 from opforge.rules.codecs import WEIGHTS
 from opforge.torch_internals import dtensor_like, is_dtensor
 
@@ -153,8 +153,7 @@ def _filled(param: Tensor, state: State, state_slice: StateSlice, spec: StateSpe
         if name in state:
             if not isinstance(state[name], Tensor) or local(state[name]).shape != target.shape:
                 raise ValueError(f"the state's {name} must be a tensor of its parameter's shape, {tuple(param.shape)}")
-            require_values(name, state[name], target.device)
-            target.copy_(local(state[name]))
+            target.copy_(local(values_for(target.device, name, state[name])))
         elif stored.start == WEIGHTS:
             # Converted on the GPU, and in pieces so that it takes little memory there.
             pieces = (flat(each).split(_COPY_ELEMENTS) for each in (target, local(param)))
