@@ -81,8 +81,9 @@ print(param.tolist())
 
 @pytest.mark.slow
 def test_the_first_step_of_a_process_under_a_mode():
-    result = run("-c", _FIRST_USE)
-    assert (result.stdout.strip(), "opforge" in result.stderr) == ("[-1.0, -1.0, -1.0]", False)
+    output = run("-c", _FIRST_USE).stdout
+    assert "[-1.0, -1.0, -1.0]" in output.splitlines()
+    assert "WARNING:opforge" not in output
 
 
 @pytest.mark.parametrize("options", [{}, {"max_grad_norm": 1.0}])

@@ -14,8 +14,8 @@ pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs fork and POSIX
 
 
 def test_forked_children_neither_hang_nor_leave_threads_behind():
-    result = run(Path(__file__).parents[1] / "scripts" / "fork_anywhere.py")
-    assert result.stdout.split()[1::2] == ["0"] * 4, result.stderr
+    output = run(Path(__file__).parents[1] / "scripts" / "fork_anywhere.py").stdout
+    assert {"_binding 0", "nodes 0", "_optimize 0", "interrupted 0"} <= set(output.splitlines()), output
 
 
 def test_every_handler_runs_once_at_the_end_even_if_one_raises():

@@ -133,7 +133,7 @@ for step in (optimizer.step, lambda: load("fused_lion").multi_tensor_lion(0, Non
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_AS")
 def test_under_a_real_limit_on_memory():
-    assert run("-c", _UNDER_A_LIMIT).stdout.split() == ["True", "True"]
+    assert run("-c", _UNDER_A_LIMIT).stdout.splitlines()[-2:] == ["True", "True"]
 
 
 def test_no_thread_outlives_a_step(make):

@@ -53,7 +53,9 @@ def test_against_torch(backend, case, dimensions):
     for param, value in zip(params, exact, strict=True):
         assert_rounds_to(param, value, steps=6)
     for name, value in optimizers[1].state[exact[0]].items():
-        assert_rounds_to(optimizers[0].state[params[0]][name].to_dense(), value.to_dense().double(), steps=6)
+        # Without momentum, torch 2.2 keeps None for the buffer.
+        if value is not None:
+            assert_rounds_to(optimizers[0].state[params[0]][name].to_dense(), value.to_dense().double(), steps=6)
 
 
 @pytest.mark.parametrize("options", [{}, {"max_grad_norm": 0.5}, {"offload": "cpu"}])
