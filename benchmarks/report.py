@@ -33,6 +33,11 @@ LIBRARY = {
     "`SGD`, `momentum`": "SGD with momentum, {model}, fp32",
     **{f"`{name}`": f"{name}, {{model}}, fp32" for name in ("Adagrad", "Lion", "Lamb")},
 }
+SPARSE = {
+    f"{label}, {rows} rows": f"{name}, {rows} rows"
+    for label, name in {"`SGD`": "SGD", "`SGD`, `momentum`": "SGD with momentum", "`Adagrad`": "Adagrad"}.items()
+    for rows in ("16", "4,096")
+}
 QUANTIZERS = {
     "Quantize to int8": "quantize int8 symmetric, groups of 8000",
     "Dequantize int8": "dequantize int8 symmetric, groups of 8000",
@@ -144,6 +149,7 @@ def optimizers_page(folder):
         "adamw": by_machine("Parameters", "adamw", ADAMW),
         "through_deepspeed": by_machine("Tensors", "through_deepspeed", THROUGH_DEEPSPEED, with_slowest=True),
         "library": by_machine("Optimizer", "library", LIBRARY),
+        "sparse": by_machine("Optimizer and gradient", "sparse", SPARSE, with_slowest=True),
         "nvme": nvme_table(read(folder / "nvme.json")),
         "readiness": by_machine("", "readiness", start_up),
     }
