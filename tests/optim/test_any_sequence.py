@@ -90,6 +90,11 @@ class Machine(RuleBasedStateMachine):
         for name, value in self.theirs.state.get(exact, {}).items():
             if name != "step" and value is not None:
                 value.copy_(value.to(dtype))
+        # A momentum that is turned off is left alone, as in torch, and keeps its bits when it is turned on again.
+        (group,) = (each for each in self.ours.param_groups if any(member is param for member in each["params"]))
+        buffer = (self.ours.state.get(param) or {}).get("momentum_buffer")
+        if buffer is not None and buffer.dtype != dtype and not group["momentum"]:
+            self.ours.state[param]["momentum_buffer"] = buffer.to(dtype)
 
     @invariant()
     def they_agree(self):

@@ -98,6 +98,20 @@ def test_the_momentum_does_not_grow_with_the_number_of_steps(device):
         exact[0].data.copy_(params[0])
 
 
+@pytest.mark.parametrize("options", [{}, {"max_grad_norm": 1.0}])
+def test_a_step_in_inference_mode_leaves_a_momentum_that_can_be_edited(device, options):
+    params = parameters(device, shapes=[(30, 4)])
+    optimizer, plain = (optim.SGD(each, lr=0.1, momentum=0.9, **options) for each in (params, twins(params)))
+    for count in (5, 6):
+        params[0].grad = plain.param_groups[0]["params"][0].grad = sparse_like(params[0], count)
+        with torch.inference_mode():
+            optimizer.step()
+        plain.step()
+        for each in (optimizer, plain):
+            each.state_dict()["state"][0]["momentum_buffer"].mul_(2)
+    torch.testing.assert_close(snapshot(optimizer), snapshot(plain))
+
+
 @pytest.mark.parametrize("writer", [optim.SGD, torch.optim.SGD])
 @pytest.mark.parametrize("reader", [optim.SGD, torch.optim.SGD])
 def test_a_sparse_momentum_is_saved_and_loaded(device, writer, reader):

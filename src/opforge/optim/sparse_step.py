@@ -122,7 +122,7 @@ class SparseStep(BatchStep):
         state = {name: each.to(weights.device) for name, each in zip(variant.state.names, stored, strict=True)}
         grad = self._grad.detach() if self._grad.requires_grad else self._grad
         change, factor, new = rule(-grad if variant.maximize else grad, **on_host, **dict(variant.flags), **state)
-        new = {name: value.to(self._state[name].device) for name, value in new.items()}
+        new = {name: _editable(value.to(self._state[name].device)) for name, value in new.items()}
         # torch may make the values contiguous, and scale them.
         values = sparse_parts(change)[1]
         workspace.set_aside(weights.device, 2 * values.nbytes * (values.is_cuda or not values.is_contiguous()))
@@ -145,7 +145,7 @@ class SparseStep(BatchStep):
             indices, new = self._indices.to(target.device), (new[:rows] if new.dim() else new).to(target.device)
             if target.is_sparse:
                 options: dict[str, Any] = {"is_coalesced": True, "check_invariants": False}
-                replaced[name] = torch.sparse_coo_tensor(indices, new, target.shape, **options)
+                replaced[name] = _editable(torch.sparse_coo_tensor(indices, new, target.shape, **options))
             else:
                 copies.append((target, indices, new))
         return functools.partial(self._scatter, copies, replaced)
@@ -160,6 +160,14 @@ class SparseStep(BatchStep):
                 else:
                     target.index_put_(tuple(indices), new)
         self._state.update(replaced)
+
+
+def _editable(state: Tensor) -> Tensor:
+    """A tensor from inference mode could not be changed in place outside it, as torch's class would change it."""
+    if not state.is_inference():
+        return state
+    with torch.inference_mode(False):
+        return state.clone()
 
 
 def _select(tensor: Tensor, indices: Tensor) -> Tensor:

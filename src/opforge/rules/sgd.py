@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from opforge.compiler.language.vocabulary import Value, where
 
 
@@ -23,7 +25,8 @@ def sgd(
     if momentum_buffer is None:
         return {"param": param - lr * grad}
     # The first gradient enters undamped. torch has no count, so a buffer that someone has filled is used at any count.
-    is_first = (step == 1) & (momentum_buffer == 0)
+    # Nothing equals NaN. Joining two comparisons instead makes a bfloat16 step a quarter slower on AVX2.
+    is_first = momentum_buffer == where(step == 1, 0.0, math.nan)
     velocity = where(is_first, grad, momentum * momentum_buffer + (1 - dampening) * grad)
     direction = grad + momentum * velocity if nesterov else velocity
     return {"param": param - lr * direction, "momentum_buffer": velocity}
