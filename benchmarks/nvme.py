@@ -73,8 +73,8 @@ def contention(ops, path, action, rounds):
     def transfer(busy):
         handle = submit("opforge")
         # No public call tells whether a transfer has ended without waiting for it.
-        job = handle._queue._current._pending[0].job
-        count_while(lambda: busy and not job.finished)
+        request = handle._queue._current._pending[0].request
+        count_while(lambda: busy and not request.finished)
         return handle.wait()
 
     def turns(name):
