@@ -8,6 +8,7 @@ import functools
 import gc
 import json
 import os
+import resource
 import statistics
 import subprocess
 import sys
@@ -24,14 +25,19 @@ from opforge import optim
 
 RATES = {"lr": 1e-5, "weight_decay": 0.01}
 BATCH, LENGTH, LIMIT = 4, 1024, 1.0
-XL, LARGER = (48, 1600, 25), (33, 2560, 32)
-CAP = 10 * 2**30
+XL = transformers.GPT2Config(n_layer=48, n_embd=1600, n_head=25, use_cache=False)
+CAPPED = {
+    "capped": (transformers.GPT2Config(n_layer=33, n_embd=2560, n_head=32, use_cache=False), 10 * 2**30, 1),
+    "Mistral-7B": (transformers.MistralConfig(use_cache=False), 22 * 2**30, 4),
+}
+"""Larger models, with activation checkpointing: the GPU memory that each may take, and its backward passes a step."""
 _SECONDS, _FEWEST_ITERATIONS = 4, 5
 
 
 def iteration_of(model, optimizer, clips=False):
     def iteration(tokens):
-        model(tokens, labels=tokens).loss.backward()
+        for batch in tokens.split(BATCH):
+            model(batch, labels=batch).loss.backward()
         if clips:
             torch.nn.utils.clip_grad_norm_(model.parameters(), LIMIT)
         optimizer.step()
@@ -48,7 +54,7 @@ def no_offload(model):
     return iteration_of(model, torch.optim.AdamW(model.parameters(), **RATES, fused=True), clips=True)
 
 
-def zero_offload(model):
+def zero_offload(model, is_native=True):
     import deepspeed
 
     config = {
@@ -59,8 +65,8 @@ def zero_offload(model):
         "zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu", "pin_memory": True}},
     }
     engine = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)[0]
-    if engine.basic_optimizer.ds_opt_adam.__name__.startswith("opforge"):
-        raise RuntimeError("DeepSpeed is not on its native op")
+    if engine.basic_optimizer.ds_opt_adam.__name__.startswith("opforge") == is_native:
+        raise RuntimeError("DeepSpeed is on the wrong op")
 
     def iteration(tokens):
         engine.backward(engine(tokens, labels=tokens).loss)
@@ -87,16 +93,20 @@ with_gradients = functools.partial(ours, offload="cpu", offload_gradients=True)
 CONTENDERS = {
     "offload": functools.partial(ours, offload="cpu"),
     "offload_gradients": with_gradients,
+    "8-bit": functools.partial(ours, offload="cpu", state_bits=8),
+    "8-bit, offload_gradients": functools.partial(with_gradients, state_bits=8),
+    "8-bit, stochastic_rounding": functools.partial(ours, offload="cpu", state_bits=8, stochastic_rounding=True),
     "DeepSpeed": zero_offload,
+    "DeepSpeed on opforge": functools.partial(zero_offload, is_native=False),
     "torchao": torchao_offload,
     "FSDP2": fsdp_offload,
     "none": no_offload,
     "capped": with_gradients,
+    "Mistral-7B": functools.partial(with_gradients, state_bits=8),
 }
 
 
-def make_model(layers, width, heads):
-    config = transformers.GPT2Config(n_layer=layers, n_embd=width, n_head=heads, use_cache=False)
+def make_model(config):
     with torch.device("cuda"):
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
 
@@ -141,31 +151,39 @@ def timeline(iteration):
 
 def get_ready(name, folder):
     """What is not set-up: imports, the process group, and DeepSpeed's build."""
-    if name in ("DeepSpeed", "FSDP2"):
-        os.environ |= {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "OPFORGE_NATIVE": "cpu_adam,pin_memory"}
-        backend = "nccl" if name == "DeepSpeed" else "cpu:gloo,cuda:nccl"
-        torch.distributed.init_process_group(backend, f"file://{folder}/{name}.group", rank=0, world_size=1)
     if name == "DeepSpeed":
+        os.environ["OPFORGE_NATIVE"] = "cpu_adam,pin_memory"
+    if name.startswith(("DeepSpeed", "FSDP2")):
+        os.environ |= {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
+        backend = "cpu:gloo,cuda:nccl" if name == "FSDP2" else "nccl"
+        torch.distributed.init_process_group(backend, f"file://{folder}/{os.getpid()}.group", rank=0, world_size=1)
+    if name.startswith("DeepSpeed"):
         from deepspeed.ops.op_builder import CPUAdamBuilder
 
         CPUAdamBuilder().load()
     if name == "torchao":
         import torchao.optim  # noqa: F401
-    small = make_model(1, 64, 1)
+    small = make_model(transformers.GPT2Config(n_layer=1, n_embd=64, n_head=1))
     small(tokens := torch.zeros(1, 8, dtype=torch.long, device="cuda"), labels=tokens).loss.backward()
 
 
+def some_weights(model):
+    weights = next(param for name, param in model.named_parameters() if "mlp" in name).detach()
+    return getattr(weights, "_local_tensor", weights)[0].to("cpu", torch.float32)
+
+
 def measure(name):
-    if name == "capped":
-        torch.cuda.set_per_process_memory_fraction(CAP / torch.cuda.get_device_properties(0).total_memory)
-    model = make_model(*LARGER if name == "capped" else XL)
-    count, tokens = model.num_parameters(), torch.randint(50257, (BATCH, LENGTH), device="cuda")
-    if name == "capped":
+    config, cap, passes = CAPPED.get(name, (XL, None, 1))
+    if cap:
+        torch.cuda.set_per_process_memory_fraction(cap / torch.cuda.get_device_properties(0).total_memory)
+    model = make_model(config)
+    count, tokens = model.num_parameters(), torch.randint(config.vocab_size, (passes * BATCH, LENGTH), device="cuda")
+    if cap:
         model.gradient_checkpointing_enable()
     else:
         model(tokens, labels=tokens).loss.backward()
         model.zero_grad()
-    before = model.transformer.h[0].mlp.c_fc.bias.detach().clone()
+    before = some_weights(model)
     base, start = psutil.Process().memory_info().rss, time.perf_counter()
     iteration = functools.partial(CONTENDERS[name](model), tokens)
     seconds(iteration)
@@ -175,17 +193,19 @@ def measure(name):
     times = []
     while len(times) < _FEWEST_ITERATIONS or sum(times) < _SECONDS:
         times.append(seconds(iteration))
-    after = model.transformer.h[0].mlp.c_fc.bias
-    if torch.equal(before, getattr(after, "_local_tensor", after).to(before)):
+    if torch.equal(before, some_weights(model)):
         raise RuntimeError(f"{name} has not trained")
     result = {
         "parameters": count,
         "ms": [round(1000 * pick(times), 1) for pick in (statistics.median, min, max)],
         "set-up seconds": round(until_first_step - statistics.median(times), 1),
         "host bytes": psutil.Process().memory_info().rss - base,
+        "peak host bytes": 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
         "GPU bytes": torch.cuda.max_memory_allocated(),
     }
-    return result | ({"timeline": timeline(iteration)} if name.startswith("offload") else {})
+    return result | (
+        {"timeline": timeline(iteration)} if name in ("offload", "8-bit", "8-bit, offload_gradients") else {}
+    )
 
 
 def contend(name, folder):

@@ -125,6 +125,23 @@ def library(device):
             yield f"{name}, {model}, {dtype}", row
 
 
+def eight_bit(device):
+    """flashoptim runs only on a GPU, and bitsandbytes takes many seconds on a CPU."""
+    model = "GPT-2" if model_for(device) == "GPT-2" else "GPT-2 XL"
+    peers = {"master_weights": step_of(optim.AdamW, master_weights=True)}
+    if device == "cuda":
+        import bitsandbytes
+        import flashoptim
+
+        peers |= {"flashoptim": step_of(flashoptim.FlashAdamW), "bitsandbytes": step_of(bitsandbytes.optim.AdamW8bit)}
+    # In units of a bfloat16 tensor: the gradient is read, and the weights and the state are read and written.
+    cases = {"AdamW": (6.0625, {}), "AdamW with stochastic_rounding": (5.0625, {"stochastic_rounding": True})}
+    cases["AdamW with max_grad_norm"] = 7.0625, {"max_grad_norm": 1.0}
+    for name, (streams, options) in cases.items():
+        contenders = {"opforge": step_of(optim.AdamW, state_bits=8, **options)} | ({} if options else peers)
+        yield f"{name}, {model}", functools.partial(measure, contenders, shapes(model), "bf16", device, 1, streams)
+
+
 def measure_sparse(name, arguments, lookups, device):
     """Each step has other rows, and a few lookups more or fewer. Momentum gathers rows, so it often starts afresh."""
     gc.collect()
@@ -150,7 +167,9 @@ def sparse(device):
         yield f"{label}, {lookups:,} rows", functools.partial(measure_sparse, *case, lookups, device)
 
 
-SECTIONS = {function.__name__: function for function in (adamw, through_deepspeed, library, sparse, readiness)}
+SECTIONS = {
+    function.__name__: function for function in (adamw, through_deepspeed, library, eight_bit, sparse, readiness)
+}
 
 
 def main():

@@ -320,12 +320,14 @@ def local_tensor(dtensor: Any) -> Tensor:
     return part
 
 
-def dtensor_like(dtensor: Any, part: Tensor) -> Tensor:
+def dtensor_like(dtensor: Any, part: Tensor, shape: torch.Size | None = None) -> Tensor:
     """A DTensor that is split as the given one is. Unlike with `from_local`, `part` stays on its own device."""
+    layout = {} if shape is None else {"shape": shape, "stride": torch.empty(shape, device="meta").stride()}
     try:
-        spec = dataclasses.replace(dtensor._spec, tensor_meta=dtensor._spec.tensor_meta._replace(dtype=part.dtype))
+        meta = dtensor._spec.tensor_meta._replace(dtype=part.dtype, **layout)
+        spec = dataclasses.replace(dtensor._spec, tensor_meta=meta)
     except AttributeError as error:
-        raise _missing("DTensor._spec.tensor_meta", 'offload="cpu" with FSDP2') from error
+        raise _missing("DTensor._spec.tensor_meta", "offload or 8-bit state with FSDP2") from error
     result: Tensor = type(dtensor)(part, spec, requires_grad=False)
     return result
 

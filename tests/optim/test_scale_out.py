@@ -5,7 +5,7 @@ import json
 
 import pytest
 import torch
-from support import training
+from support import eight_bit, training
 from support.numerics import assert_same
 from support.processes import launch
 from support.references import BASIC, REFERENCES, clipped
@@ -41,6 +41,7 @@ def test_a_nan_on_one_rank_skips_the_step_on_all(results):
 
 def test_replicas_share_their_random_bits_and_shards_do_not(results):
     assert_same(results["rank0"]["ddp stochastic"], results["rank1"]["ddp stochastic"])
+    assert_same(results["rank0"]["ddp 8-bit"], results["rank1"]["ddp 8-bit"])
     first, second = (results[rank]["sharded coin flips"] for rank in ("rank0", "rank1"))
     assert 0.45 < (first == second).double().mean() < 0.55
 
@@ -55,11 +56,28 @@ def test_a_distributed_checkpoint_resumes_on_another_world_size(results, option)
         torch.testing.assert_close(resumed["next"], saved["next"], rtol=1e-6, atol=1e-7)
 
 
-def test_fsdp1_shards_are_refused_where_a_norm_is_needed():
+def test_sharded_8_bit_state_resumes_with_the_same_bits_from_a_small_file(results):
+    own = results["rank0"]["8-bit"]
+    assert_same([own["resumed"], own["resumed from one file"]], [own["unbroken"]] * 2)
+    assert own["bytes a weight"] < 3.2
+
+
+def test_sharded_8_bit_state_resumes_on_another_world_size(results):
+    saved = results["rank0"]["8-bit"]["unbroken"]["moments"]
+    for resumed in (results["resumed"]["8-bit"], results["rank0"]["8-bit"]["not sharded"]):
+        # The first tensor's shards end on a block.
+        assert_same(resumed["moments"][0], saved[0])
+        for moments, expected in zip(resumed["moments"], saved, strict=True):
+            for name, actual, exact in zip(("exp_avg", "exp_avg_sq"), moments, expected, strict=True):
+                eight_bit.assert_encodes(actual, exact, name, steps=0.5)
+
+
+@pytest.mark.parametrize("option", [{"max_grad_norm": 1.0}, {"state_bits": 8}])
+def test_fsdp1_shards_are_refused_where_they_cannot_work(option):
     param = torch.nn.Parameter(torch.ones(3))
     param.grad, param._fsdp_flattened = torch.ones(3), True
     with pytest.raises(ValueError, match="FSDP1"):
-        optim.AdamW([param], max_grad_norm=1.0).step()
+        optim.AdamW([param], **option).step()
 
 
 def frontend(name, job, tmp_path, accelerator):

@@ -108,7 +108,7 @@ SPOILED = {
     "groups": (lambda saved: saved["param_groups"].pop(), "number of parameter groups"),
     "rate": (lambda saved: saved["param_groups"][0].update(lr=-1.0), "learning rate"),
     "beta": (lambda saved: saved["param_groups"][0].update(betas=(1.0, 0.9)), "beta"),
-    "newer format": (lambda saved: saved["param_groups"][0].update(opforge_format=2), "upgrade opforge"),
+    "newer format": (lambda saved: saved["param_groups"][0].update(opforge_format=3), "upgrade opforge"),
     "other rule": (lambda saved: saved["param_groups"][0].update(opforge_rule="lamb"), "for lamb, not for adam"),
     "a model's": (lambda saved: saved.pop("state"), "has 'state' and 'param_groups'"),
 }

@@ -15,8 +15,12 @@ from opforge import optim
 FOLDER = Path(sys.argv[2])
 GPU = gpus.for_a_script(bucket_size=200)
 STEPS = gpus.iterations(GPU)
-PLAIN = {"master_weights": True}
-MODES = {"state": {"offload": "cpu"}, "gradients": {"offload": "cpu", "offload_gradients": True}}
+PRECISION = {"state_bits": 8} if sys.argv[3] == "8" else {}
+PLAIN = PRECISION or {"master_weights": True}
+MODES = {
+    "state": {"offload": "cpu", **PRECISION},
+    "gradients": {"offload": "cpu", "offload_gradients": True, **PRECISION},
+}
 loads = []
 
 

@@ -26,7 +26,7 @@ class Adagrad(CompiledOptimizer, torch.optim.Adagrad):
         "adagrad",
         adagrad,
         hyperparameters=("lr", "lr_decay", "eps", "weight_decay"),
-        slots=(Slot("sum", start="initial_accumulator_value"),),
+        slots=(Slot("sum", start="initial_accumulator_value", moment=2),),
         flags=_flags,
         sparse_unless="weight_decay",
     )

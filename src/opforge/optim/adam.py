@@ -18,6 +18,11 @@ def _flags(group: ParamGroup) -> dict[str, bool]:
     return {"decoupled": bool(group["decoupled_weight_decay"]) or is_zero(group["weight_decay"])}
 
 
+def _from_bitsandbytes(group: ParamGroup) -> ParamGroup | None:
+    """Its Adam decouples the decay too. Only AdEMAMix has an `alpha`."""
+    return None if group.get("alpha") else {"decoupled_weight_decay": True, "amsgrad": False}
+
+
 class Adam(CompiledOptimizer, torch.optim.Adam):
     """`torch.optim.Adam` in one pass over memory, with the same arguments, defaults and state.
 
@@ -29,8 +34,13 @@ class Adam(CompiledOptimizer, torch.optim.Adam):
         "adam",
         adam,
         hyperparameters=("lr", "betas", "eps", "weight_decay"),
-        slots=(Slot("exp_avg"), Slot("exp_avg_sq"), Slot("max_exp_avg_sq", when="amsgrad")),
+        slots=(
+            Slot("exp_avg", moment=1),
+            Slot("exp_avg_sq", moment=2),
+            Slot("max_exp_avg_sq", when="amsgrad", moment=2),
+        ),
         flags=_flags,
+        from_bitsandbytes=_from_bitsandbytes,
     )
 
     def __init__(

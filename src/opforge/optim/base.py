@@ -17,7 +17,7 @@ from opforge.optim import checkpoints, options
 from opforge.optim.offload import Offload
 from opforge.optim.offload.host_state import plain_states
 from opforge.optim.offload.settings import wants_offload
-from opforge.optim.options import FORMAT, OFF, PLACEMENT, Options, ParamGroup
+from opforge.optim.options import OFF, OPTIONS, PLACEMENT, Options, ParamGroup
 from opforge.optim.state import StepCounts, state_device, state_spec
 from opforge.optim.state_keeper import Target
 from opforge.optim.step_plan import StepPlanner
@@ -49,13 +49,14 @@ class CompiledOptimizer(Optimizer):
     step_skipped: Tensor
 
     def __init__(self, params: Params, defaults: ParamGroup, own_options: Options) -> None:
-        if unknown := sorted(own_options.keys() - {*OFF, *PLACEMENT}):
+        if unknown := sorted(own_options.keys() - {*OPTIONS, *PLACEMENT}):
             raise TypeError(f"{type(self).__name__}() got an unexpected keyword argument {unknown[0]!r}")
-        stored: ParamGroup = {name: value for name, value in own_options.items() if name in OFF}
+        stored: ParamGroup = {name: value for name, value in own_options.items() if name in OPTIONS}
         if wants_offload(type(self).__name__, self._update, own_options):
-            self._offload_gradients, stored["master_weights"] = bool(own_options.get("offload_gradients")), True
+            self._offload_gradients = bool(own_options.get("offload_gradients"))
+            stored |= {} if options.is_8_bit(stored) else {"master_weights": True}
         # DeepSpeed passes an Adagrad's defaults on to torch's class, which would refuse our keys.
-        defaults = defaults | {name: value for name, value in stored.items() if value != OFF[name]}
+        defaults = defaults | {name: value for name, value in stored.items() if value != OPTIONS[name]}
         options.check_group(OFF | defaults, list(defaults))
         self._reset()
         self._inherits_limit = "max_grad_norm" not in defaults
@@ -81,7 +82,7 @@ class CompiledOptimizer(Optimizer):
             param_group.setdefault("max_grad_norm", options.common_max_grad_norm(self.param_groups))
         Optimizer.add_param_group(self, param_group)
         group = self.param_groups.pop()
-        group.update(OFF | group | {"opforge_rule": self._update.name, "opforge_format": FORMAT})
+        self._label(group, OFF)
         if ignored := [name for name in PLACEMENT if name in group]:
             self._warn_once(f"{ignored[0]!r} in a parameter group has no effect: it is a keyword of the optimizer")
         if self._offload:
@@ -106,15 +107,22 @@ class CompiledOptimizer(Optimizer):
             group["max_grad_norm"] = limits[0]
         if not isinstance(params := group["params"], list):
             group["params"] = [params] if isinstance(params, Tensor) else list(params)
-        group.update(OFF | self.defaults | group | {"opforge_rule": self._update.name, "opforge_format": FORMAT})
+        self._label(group, OFF | self.defaults)
+
+    def _label(self, group: ParamGroup, defaults: ParamGroup) -> None:
+        group.update(defaults | group)
+        group.update(opforge_rule=self._update.name, opforge_format=options.format_of(group))
 
     def state_dict(self) -> dict[str, Any]:
         self._planner.check_intact()
         self._complete_groups()
-        if not self._offload:
-            return Optimizer.state_dict(self)
-        # As the first hook, so that the user's own hooks see plain dicts.
-        with self.register_state_dict_post_hook(lambda _, saved: plain_states(saved), prepend=True):
+
+        def finish(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+            with outside_modes(self._parameters()):
+                return checkpoints.to_save(plain_states(saved), self.param_groups, self._update)
+
+        # As the first hook, so that the user's own hooks see what is saved.
+        with self.register_state_dict_post_hook(finish, prepend=True):
             return Optimizer.state_dict(self)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -168,7 +176,10 @@ class CompiledOptimizer(Optimizer):
         return any(
             group["max_grad_norm"] is not None
             or group.get("fused")
-            or (group["master_weights"] and any(param.dtype == torch.float16 for param in group["params"]))
+            or (
+                (group["master_weights"] or group.get("state_bits"))
+                and any(param.dtype == torch.float16 for param in group["params"])
+            )
             for group in self.param_groups
         )
 

@@ -1,26 +1,25 @@
-"""Read a state_dict of ours, of torch's or of DeepSpeed's. All is checked before anything is replaced."""
+"""Finish a state_dict of ours, and read ours, torch's, DeepSpeed's and bitsandbytes'. A load checks all first."""
 
 from __future__ import annotations
 
 import functools
 import inspect
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from opforge.optim import options
+from opforge.optim import bitsandbytes, options, recoding, sharded_scales
 from opforge.optim.options import FORMAT, OFF, ParamGroup
-from opforge.optim.state import State, StepCounts, beside_the_weights, converted, spec_of, state_device, state_spec
+from opforge.optim.state import State, beside_the_weights, spec_of, state_device
+from opforge.optim.state_reader import StateReader
 from opforge.optim.updates import Slot, Update
-from opforge.rules.codecs import like_parameter
+from opforge.torch_internals import is_dtensor
 
 _CHOOSE_NOTHING = {"params", "foreach", "fused", "capturable", "differentiable"}
 _MOST_KEYS_NAMED = 3
-_LAST_EXACT_COUNT = 2**24
+_PRECISION = ("state_bits", "master_weights", "stochastic_rounding")
 
 
 @dataclass
@@ -37,6 +36,24 @@ class Loaded(NamedTuple):
     """What will not be used as its writer meant it."""
 
 
+def to_save(saved: dict[str, Any], groups: Sequence[ParamGroup], update: Update) -> dict[str, Any]:
+    """Give each group of a new state_dict the oldest format that can hold it, and make the scales reshardable."""
+    states = saved["state"]
+    for saved_group, group in zip(saved["param_groups"], groups, strict=True):
+        saved_group["opforge_format"] = options.format_of(group)
+        if not options.is_8_bit(group) and saved_group.pop("state_bits", None):
+            saved_group["master_weights"] = True
+        scales = {each.scales for each in recoding.moments(spec_of(update.slots, group, torch.float32))}
+        remainder = beside_the_weights(torch.bfloat16)[1].name
+        for key, param in zip(saved_group["params"], group["params"], strict=True):
+            # The option may have been turned off since the last step.
+            if own := (states.get(key) or {}).keys() & {*scales, remainder}:
+                saved_group["opforge_format"] = FORMAT
+            if own and is_dtensor(param):
+                states[key] = states[key] | {n: sharded_scales.to_save(states[key][n], param) for n in own & scales}
+    return saved
+
+
 def convert(
     saved: dict[str, Any], groups: Sequence[ParamGroup], update: Update, known: Sequence[Slot], offloaded: bool
 ) -> Loaded:
@@ -47,18 +64,21 @@ def convert(
         raise ValueError("loaded state dict has a different number of parameter groups")
     notes: list[str] = []
     states, new_groups = _by_parameter(saved, notes), []
+    from_bitsandbytes = bitsandbytes.wrote(states.values())
     for saved_group, group in zip(saved["param_groups"], groups, strict=True):
         if len(saved_group["params"]) != len(group["params"]):
             raise ValueError(
                 "loaded state dict contains a parameter group that doesn't match the size of optimizer's group"
             )
+        if from_bitsandbytes:
+            saved_group = bitsandbytes.group_for(update, saved_group)
         merged = _merge_group(saved_group, group, update.hyperparameters)
         new_groups.append(merged)
         notes += _foreign_settings(saved_group, group, update)
         present = [(key, param) for key, param in zip(merged["params"], group["params"], strict=True) if key in states]
         shared_step = _fused_adam_step(saved_group, [states[key] for key, _ in present])
         dtypes = {param.dtype for _, param in present}
-        readers = {dtype: _StateReader(update, known, merged, dtype, notes) for dtype in dtypes}
+        readers = {dtype: StateReader(update, known, merged, dtype, notes) for dtype in dtypes}
         for key, param in present:
             state = states[key] if shared_step is None or not states[key] else states[key] | {"step": shared_step}
             states[key] = Converted(readers[param.dtype].read(key, state, param, state_device(param, offloaded)))
@@ -117,11 +137,13 @@ def _merge_group(saved: ParamGroup, current: ParamGroup, required: Sequence[str]
     # As in torch, saved hyperparameters win. But an option that the user has just turned on stays on.
     merged = current | saved
     merged |= {name: current[name] for name, off in OFF.items() if saved.get(name, off) == off}
-    if saved.get("stochastic_rounding"):
+    if current.get("state_bits") not in (None, saved.get("state_bits")):
+        merged |= {name: current[name] for name in _PRECISION}
+    if saved.get("stochastic_rounding") or options.is_8_bit(saved):
         merged["seed"] = saved.get("seed", 0)
     if "bias_correction" in saved:
         merged.pop("step", None)
-    merged["opforge_format"] = FORMAT
+    merged["opforge_format"] = options.format_of(merged)
     options.check_group(merged, list(merged))
     options.check_parameters(merged | {"params": current["params"]})
     return merged
@@ -132,62 +154,3 @@ def _fused_adam_step(group: ParamGroup, states: list[State]) -> float | None:
     if "bias_correction" not in group or "step" not in group:
         return None
     return max((float(state.get("step", 0)) for state in states), default=0) or float(group["step"])
-
-
-class _StateReader:
-    """Checks and converts the saved state of one group's parameters of one dtype."""
-
-    def __init__(
-        self, update: Update, known: Sequence[Slot], group: ParamGroup, dtype: torch.dtype, notes: list[str]
-    ) -> None:
-        self._update, self._declared, self._notes = update, spec_of(update.slots, group, dtype), notes
-        self._counts = StepCounts()
-        used = state_spec(update.slots, group, dtype)
-        required = [slot for slot in used.codecs if not slot.set_by_first_step]
-        self._required = [tensor.name for slot in required for tensor in used.tensors_of(slot)]
-        # torch saves no count for an update whose slots are all set by the first step.
-        if not all(slot.set_by_first_step for slot in update.slots):
-            self._required.insert(0, "step")
-
-        own = {slot.name for slot in update.slots}
-        others = spec_of(tuple(slot for slot in known if slot.name not in own), group, dtype)
-        # Only a slot that another optimizer always has proves that the state is that optimizer's.
-        self._foreign = {tensor.name for slot in others.codecs if not slot.when for tensor in others.tensors_of(slot)}
-        tensors = *others.tensors, *beside_the_weights(dtype), *self._declared.tensors
-        self._tensors = {tensor.name: tensor for tensor in tensors}
-
-    def read(self, key: object, saved: State, param: Tensor, device: torch.device) -> State:
-        state = {name: value for name, value in saved.items() if value is not None}
-        if not state:
-            return state
-        where = f"the state_dict's state[{key!r}]"
-        if missing := [name for name in self._required if name not in state]:
-            raise ValueError(f"{where} lacks {', '.join(missing)}: it is not for this optimizer and its settings")
-        if foreign := sorted(self._foreign & state.keys()):
-            raise ValueError(f"{where} has {', '.join(foreign)}: it is not for {self._update.name}")
-        if "step" not in state:
-            state["step"] = self._declared.implied_count(state)
-        step = torch.as_tensor(state["step"], dtype=torch.float64)
-        if step.numel() != 1 or not (step.is_meta or 0 <= float(step) < math.inf):
-            raise ValueError(f"{where} has an invalid step: {state['step']}")
-        if not step.is_meta and float(step) > _LAST_EXACT_COUNT:
-            self._notes.append("a step above 2**24 is rounded to float32, and counts no further")
-        state["step"] = self._counts.new(state["step"], device)
-        for name in state.keys() - {"step", *self._declared.tensor_names}:
-            self._notes.append(f"the state_dict's {name!r} is not used by this optimizer with these parameters")
-
-        for name, value in state.items():
-            if stored := self._tensors.get(name):
-                shape = stored.shape(param.shape)
-                if not isinstance(value, Tensor) or value.shape != shape:
-                    found = (
-                        f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"type {type(value).__name__}"
-                    )
-                    wanted = "its parameter has" if stored.shape is like_parameter else "must have"
-                    raise ValueError(f"{where}[{name!r}] has {found}, but {wanted} shape {tuple(shape)}")
-                state[name] = converted(name, value, param, stored.dtype, device)
-                if torch.promote_types(value.dtype, stored.dtype) != stored.dtype:
-                    self._notes.append(f"the state_dict's {name!r} is rounded from {value.dtype} to {stored.dtype}")
-            elif name != "step" and isinstance(value, Tensor):
-                state[name] = value.to(device)
-        return state

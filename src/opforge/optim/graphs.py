@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
 from opforge.compiler import Graph, Reduction, Signature, trace
-from opforge.compiler.language.vocabulary import Value, real, sum_of_squares, where
+from opforge.compiler.language.vocabulary import Value, element_index, real, sum_of_squares, where, word
 from opforge.optim.options import ParamGroup
 from opforge.optim.state import StateSpec, state_spec
 from opforge.optim.updates import Update
-from opforge.rules.codecs import WEIGHTS
-from opforge.rules.precision import random_words
+from opforge.rules import blocks
+from opforge.rules.codecs import WEIGHTS, StoredTensor, per_block
+from opforge.rules.precision import index_from, multiples, random_words
 
 _NOISE_KEYS = ("seed_low", "seed_high", "tensor_id")
+FIRST_INDEX = ("first_index_low", "first_index_high")
+"""Scalars for an entry that is a part of a tensor: where in the tensor it starts, which the noise depends on."""
 
 
 class Variant(NamedTuple):
@@ -42,7 +46,16 @@ def step_graph(variant: Variant, scalars: tuple[str, ...], device_scalars: tuple
     """
     cells = () if "step" in scalars else variant.state.counters
     signature = Signature((WEIGHTS, "grad", *variant.state.tensor_names), cells, scalars, device_scalars)
-    return trace(variant.update.name, functools.partial(_step, variant, bool(cells)), signature)
+    is_stage = any(name not in device_scalars for stage in variant.update.stages for name in stage.sums)
+    rule = functools.partial(_step, variant, bool(cells))
+    return trace(variant.update.name, rule, with_formats(signature, variant.state.tensors), reduces=is_stage)
+
+
+def with_formats(signature: Signature, stored: Sequence[StoredTensor]) -> Signature:
+    """Say which of its tensors are the codes and scales of 8-bit state."""
+    codes = tuple(each.name for each in stored if each.dtype.itemsize == 1)
+    scales = tuple(each.name for each in stored if each.shape is per_block)
+    return dataclasses.replace(signature, codes=codes, scales=scales, group_size=blocks.SIZE * bool(scales))
 
 
 def _step(variant: Variant, counts: bool, **old: Value) -> Mapping[str, Value | float | Reduction]:
@@ -55,7 +68,7 @@ def _step(variant: Variant, counts: bool, **old: Value) -> Mapping[str, Value | 
         inputs["grad"] = -inputs["grad"]
     if "grad_factor" in old:
         inputs["grad"] = inputs["grad"] * inputs.pop("grad_factor")
-    noise = random_words(*map(inputs.pop, _NOISE_KEYS), step) if state.uses_noise else iter(())
+    noise = _noise(state, inputs) if state.uses_noise else iter(())
     skip = inputs.pop("skip", None)
     if "step" not in inspect.signature(rule).parameters:
         del inputs["step"]
@@ -73,6 +86,14 @@ def _step(variant: Variant, counts: bool, **old: Value) -> Mapping[str, Value | 
         new["step"] = step
     # After encoding, so that a skipped step keeps what is stored even where encoding it again would change it.
     return new if skip is None else {name: where(skip != 0, old[name], value) for name, value in new.items()}
+
+
+def _noise(state: StateSpec, inputs: dict[str, Value]) -> Iterator[Value]:
+    """Takes the noise's keys out of the inputs."""
+    first = [word(inputs.pop(name)) for name in FIRST_INDEX if name in inputs]
+    index = index_from((first[0], first[1])) if first else element_index()
+    words = random_words(index, *map(inputs.pop, _NOISE_KEYS), inputs["step"])
+    return multiples(words) if state.is_8_bit else words
 
 
 @functools.cache

@@ -26,7 +26,7 @@ class Lamb(CompiledOptimizer):
         "lamb",
         lamb,
         hyperparameters=("lr", "betas", "eps", "weight_decay"),
-        slots=(Slot("exp_avg"), Slot("exp_avg_sq")),
+        slots=(Slot("exp_avg", moment=1), Slot("exp_avg_sq", moment=2)),
         stages=(Stage(sums=SQUARES),),
     )
 

@@ -6,9 +6,14 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from opforge.optim.base import CompiledOptimizer, Params
-from opforge.optim.options import Options
+from opforge.optim.options import Options, ParamGroup
 from opforge.optim.updates import Slot, Update
 from opforge.rules.lion import lion
+
+
+def _from_bitsandbytes(group: ParamGroup) -> ParamGroup | None:
+    """Its RMSprop and Adagrad have an epsilon, and its SGD has a dampening of zero in place of the second beta."""
+    return {} if not group.get("eps") and group["betas"][1] else None
 
 
 class Lion(CompiledOptimizer):
@@ -21,7 +26,13 @@ class Lion(CompiledOptimizer):
     kernels, sign(0) is 0. See Chen et al., arXiv:2302.06675, and `opforge.optim` for further options.
     """
 
-    _update = Update("lion", lion, hyperparameters=("lr", "betas", "weight_decay"), slots=(Slot("exp_avg"),))
+    _update = Update(
+        "lion",
+        lion,
+        hyperparameters=("lr", "betas", "weight_decay"),
+        slots=(Slot("exp_avg", moment=1),),
+        from_bitsandbytes=_from_bitsandbytes,
+    )
 
     def __init__(
         self,

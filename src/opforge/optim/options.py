@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, Literal, TypedDict
 
 import torch
@@ -14,8 +14,11 @@ from opforge import scalars, tensors
 
 ParamGroup = dict[str, Any]
 
-FORMAT = 1
-"""The version of the stored state, kept in each group because torch.distributed.checkpoint drops other keys."""
+FORMAT, FIRST_FORMAT = 2, 1
+"""The versions of stored state with and without 8-bit tensors.
+
+Each group has its own, because torch.distributed.checkpoint drops other keys.
+"""
 
 
 class Options(TypedDict, total=False):
@@ -25,12 +28,16 @@ class Options(TypedDict, total=False):
     master_weights: bool
     stochastic_rounding: bool
     seed: int
+    state_bits: Literal[8, 32] | None
     offload: Literal["cpu"] | None
     offload_gradients: bool
 
 
 OFF: ParamGroup = {"max_grad_norm": None, "master_weights": False, "stochastic_rounding": False, "seed": 0}
 """The options that each group keeps, and the value that turns each of them off."""
+
+OPTIONS = OFF | {"state_bits": None}
+"""Format 2's option is in a group only if it is set: torch.distributed.checkpoint asks a checkpoint for every key."""
 
 PLACEMENT = ("offload", "offload_gradients")
 """The options of the whole optimizer. They are not stored: a checkpoint does not decide where it is loaded to."""
@@ -51,6 +58,19 @@ _LOWEST_LR = -1e-12
 def is_zero(value: float | Tensor) -> bool:
     """A value on a GPU counts as nonzero, since reading it would stall the step."""
     return (not isinstance(value, Tensor) or value.is_cpu) and bool(value == 0)
+
+
+def is_8_bit(group: ParamGroup) -> bool:
+    return bool(group.get("state_bits") == 8)
+
+
+def format_of(group: ParamGroup) -> int:
+    return FORMAT if is_8_bit(group) else FIRST_FORMAT
+
+
+def is_float32(group: ParamGroup) -> bool:
+    """Whether 16-bit parameters get float32 moments and master weights."""
+    return group.get("state_bits") == 32 or (bool(group["master_weights"]) and not is_8_bit(group))
 
 
 def check_group(group: ParamGroup, names: Sequence[str], *, read_devices: bool = True) -> None:
@@ -96,8 +116,12 @@ def _check_options(group: ParamGroup) -> None:
     for name in ("master_weights", "stochastic_rounding"):
         if group[name] not in (True, False):
             raise TypeError(f"{name} must be True or False, not {group[name]!r}")
-    if group["master_weights"] and group["stochastic_rounding"]:
+    if group["master_weights"] and group["stochastic_rounding"] and not is_8_bit(group):
         raise ValueError("master_weights and stochastic_rounding are alternatives: turn on one of them")
+    if (bits := group.get("state_bits")) is not None and not (isinstance(bits, Integral) and bits in (8, 32)):
+        raise ValueError(f"state_bits must be 8, 32 or None, not {bits!r}")
+    if bits == 32 and group["stochastic_rounding"]:
+        raise ValueError("state_bits=32 keeps float32 master weights, so turn stochastic_rounding off beside it")
 
 
 def _check_limit(limit: object) -> None:
@@ -116,7 +140,11 @@ def check_parameters(group: ParamGroup) -> None:
 
 def check_dtype(group: ParamGroup, dtype: torch.dtype) -> None:
     if group["stochastic_rounding"] and dtype == torch.float16:
-        raise ValueError("stochastic_rounding is for bfloat16 parameters; for float16 use master_weights=True")
+        raise ValueError(
+            "stochastic_rounding is for bfloat16 parameters; for float16 use master_weights=True, or state_bits=8 alone"
+        )
+    if dtype.is_complex and is_8_bit(group):
+        raise ValueError("state_bits=8 does not support complex parameters: give their group state_bits=32")
 
 
 def common_max_grad_norm(groups: Sequence[ParamGroup]) -> float | None:

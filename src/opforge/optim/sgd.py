@@ -54,7 +54,7 @@ class SGD(CompiledOptimizer, torch.optim.SGD):
         "sgd",
         sgd,
         hyperparameters=("lr", "momentum", "dampening", "weight_decay"),
-        slots=(Slot("momentum_buffer", when="momentum", set_by_first_step=True, moves_weights=True),),
+        slots=(Slot("momentum_buffer", when="momentum", set_by_first_step=True, moves_weights=True, moment=1),),
         flags=_flags,
         sparse_unless="weight_decay",
         linear=_on_sparse_tensors,

@@ -12,13 +12,16 @@ from torch import Tensor
 
 from opforge import tensors
 from opforge.host.threads import cached_property
+from opforge.optim import options
 from opforge.optim.batches import local
 from opforge.optim.options import ParamGroup
 from opforge.optim.updates import Slot
-from opforge.rules.codecs import WEIGHTS, Codec, MasterWeights, Plain, StochasticRounding, StoredTensor, like_parameter
+from opforge.rules import codecs
+from opforge.rules.codecs import WEIGHTS, Codec, StoredTensor, like_parameter
 
 State = dict[str, Any]
 
+HALVES = (torch.bfloat16, torch.float16)
 _COUNTS_PER_BUFFER = 16
 
 
@@ -45,6 +48,10 @@ class StateSpec:
     @cached_property
     def uses_noise(self) -> bool:
         return any(codec.uses_noise for codec in (self.weights_codec, *self.codecs.values()))
+
+    @cached_property
+    def is_8_bit(self) -> bool:
+        return any(codec.is_8_bit for codec in (self.weights_codec, *self.codecs.values()))
 
     @cached_property
     def counters(self) -> tuple[str, ...]:
@@ -86,28 +93,44 @@ def state_spec(slots: Sequence[Slot], group: ParamGroup, dtype: torch.dtype) -> 
 
 def spec_of(slots: tuple[Slot, ...], group: ParamGroup, dtype: torch.dtype) -> StateSpec:
     """For all these slots, whether or not the group uses them."""
-    master_weights = bool(group["master_weights"]) and dtype in (torch.bfloat16, torch.float16)
-    return _choose_codecs(slots, dtype, master_weights, bool(group["stochastic_rounding"]) and dtype == torch.bfloat16)
+    stochastic = bool(group["stochastic_rounding"]) and dtype == torch.bfloat16
+    return _choose_codecs(
+        slots, dtype, dtype in HALVES and options.is_float32(group), stochastic, options.is_8_bit(group)
+    )
 
 
 @functools.cache
-def _choose_codecs(slots: tuple[Slot, ...], dtype: torch.dtype, master_weights: bool, stochastic: bool) -> StateSpec:
+def _choose_codecs(
+    slots: tuple[Slot, ...], dtype: torch.dtype, float32: bool, stochastic: bool, in_8_bits: bool
+) -> StateSpec:
     for_weights: Codec
     for_slots: Codec
-    if master_weights:
-        for_weights, for_slots = MasterWeights(dtype), Plain(torch.float32)
-    else:
-        for_weights = for_slots = StochasticRounding(dtype) if stochastic else Plain(dtype)
-    return StateSpec({slot: slot.codec or for_slots for slot in slots}, for_weights)
+    for_weights = for_slots = codecs.StochasticRounding(dtype) if stochastic else codecs.Plain(dtype)
+    if float32 or (in_8_bits and dtype in HALVES and not stochastic):
+        for_weights = codecs.MasterWeights(dtype) if float32 else codecs.Remainder(dtype)
+        for_slots = codecs.Plain(torch.float32)
+    chosen = {slot: (in_8_bits and blocks_for(slot)) or slot.codec or for_slots for slot in slots}
+    return StateSpec(chosen, for_weights)
+
+
+def blocks_for(slot: Slot) -> codecs.Blocks | None:
+    """Its codec under `state_bits=8`, if that applies to it."""
+    return codecs.Blocks(torch.uint8, is_signed=slot.moment == 1) if slot.moment and not slot.codec else None
 
 
 def _beside_the_weights(codec: Codec) -> Iterator[StoredTensor]:
     return (tensor for tensor in codec.tensors(WEIGHTS, like_parameter, WEIGHTS) if tensor.name != WEIGHTS)
 
 
+@functools.cache
 def beside_the_weights(dtype: torch.dtype) -> tuple[StoredTensor, ...]:
-    """What any of the options keeps beside weights of this dtype. Saved state may have it with that option off."""
-    return tuple(_beside_the_weights(MasterWeights(dtype)))
+    """The master weights and the remainder. Saved state may have either with its option off."""
+    return *_beside_the_weights(codecs.MasterWeights(dtype)), *_beside_the_weights(codecs.Remainder(dtype))
+
+
+def expected_shape(stored: StoredTensor, param: Tensor) -> torch.Size:
+    """Only a tensor of a DTensor's own shape is a DTensor too. The others belong to this rank's shard."""
+    return param.shape if stored.shape is like_parameter else stored.shape(local(param).shape)
 
 
 def start_number(stored: StoredTensor, group: ParamGroup) -> float:
@@ -123,7 +146,7 @@ def new_tensor(stored: StoredTensor, param: Tensor, group: ParamGroup, device: t
     value = complex(start, start) if stored.dtype.is_complex else start
     if stored.shape is like_parameter:
         return torch.full_like(param, value, dtype=stored.dtype, device=None if device == param.device else device)
-    return torch.full(stored.shape(local(param).shape), value, dtype=stored.dtype, device=device)
+    return torch.full(expected_shape(stored, param), value, dtype=stored.dtype, device=device)
 
 
 def values_for(device: torch.device, name: str, value: Tensor) -> Tensor:

@@ -12,16 +12,19 @@ import torch
 from torch import Tensor
 
 from opforge import tensors
+from opforge.optim import recoding
 from opforge.optim.batches import local
 from opforge.optim.options import ParamGroup
-from opforge.optim.state import State, StateSpec, StepCounts, beside_the_weights, converted, new_tensor
+from opforge.optim.state import State, StateSpec, StepCounts, beside_the_weights, converted, expected_shape, new_tensor
 from opforge.rules.codecs import WEIGHTS, StoredTensor
 from opforge.torch_internals import is_dtensor
 
 States = MutableMapping[Tensor, State]
-Changes = dict[str, Callable[[], Tensor] | None]
+Changes = dict[str, Callable[[], object] | None]
 """Keys of the state, and what makes their new values. None removes a key."""
-_Change = tuple[str, Callable[[], Tensor] | None]
+_Change = tuple[str, Callable[[], object] | None]
+_RECODE = ""
+"""In place of a key: the state has another form than the spec's, and what else it needs shows only after recoding."""
 
 
 class Target(NamedTuple):
@@ -85,6 +88,12 @@ class StateKeeper:
         self._undo.append((param, state, dict(state or {})))
         if state is None:
             state = states[param] = {}
+        if _RECODE in changes:
+            with torch.inference_mode(False), torch.no_grad():
+                recoded = recoding.recoded(state, param, target.spec)
+            state.clear()
+            state.update(recoded)
+            changes = dict(self._changes(state, param, target))
         needed = target.spec.required
         if 0 < len(lacking := [name for name in needed if state.get(name) is None]) < len(needed):
             self._warn(f"a parameter's state lacks {' and '.join(lacking)}, which starts afresh while the rest goes on")
@@ -99,19 +108,28 @@ class StateKeeper:
     def _changes(self, state: State, param: Tensor, target: Target) -> Iterator[_Change]:
         spec, (dtype, strides) = target.spec, _layout(param)
         old_dtype, old_strides = self._layouts.get(id(param), (dtype, strides))
+        if recoding.is_needed(state, param, spec):
+            yield _RECODE, None
+            return
         if spec.counters and (change := self._count(state, target)):
             yield change
-        if dtype != old_dtype:
-            # They belong to weights that have since been converted.
-            yield from ((stored.name, None) for stored in beside_the_weights(old_dtype) if stored.name in state)
+        # These belong to weights that have since been converted.
+        stale = beside_the_weights(old_dtype) if dtype != old_dtype else ()
+        yield from ((stored.name, None) for stored in stale if stored.name in state)
+        for moment in recoding.moments(spec) if spec.is_8_bit else ():
+            if state.get(moment.codes) is None:
+                yield (
+                    moment.order,
+                    functools.partial(recoding.block_order, param) if recoding.block_order(param) else None,
+                )
         for stored in spec.tensors:
             value = state.get(stored.name)
-            if value is None or (stored.start == WEIGHTS and dtype != old_dtype):
+            if value is None or (dtype != old_dtype and (stored.start == WEIGHTS or stored in stale)):
                 make = functools.partial(new_tensor, stored, param, target.group, target.device)
                 if stored.name in target.sparse:
                     make = functools.partial(_empty_sparse, stored, param, target.device)
                 yield stored.name, None if target.is_offloaded else make
-            elif isinstance(value, Tensor) and value.shape == stored.shape(param.shape):
+            elif isinstance(value, Tensor) and value.shape == expected_shape(stored, param):
                 yield from _conversion(stored, value, param, target, dtype != old_dtype, strides != old_strides)
 
     def _count(self, state: State, target: Target) -> _Change | None:
@@ -155,7 +173,10 @@ def _conversion(
     stored: StoredTensor, value: Tensor, param: Tensor, target: Target, new_dtype: bool, new_strides: bool
 ) -> Iterator[_Change]:
     """A tensor that a kernel can use is kept, so that whoever assigned it sees it updated, as with torch."""
-    if not (value.is_floating_point() or value.is_complex()):
+    # Numbers cannot stand for codes, nor codes for numbers.
+    if value.dtype is not stored.dtype and not all(
+        d.is_floating_point or d.is_complex for d in (value.dtype, stored.dtype)
+    ):
         return
     densifies = value.layout is not torch.strided and not (value.is_sparse and stored.name in target.sparse)
     if target.is_offloaded:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from opforge import tensors
 from opforge.host import signals
-from opforge.optim import batches, clipping, options, sparse_step
+from opforge.optim import batches, clipping, options, recoding, sparse_step
 from opforge.optim.batch_step import BatchSites, BatchStep, Settings
 from opforge.optim.batches import Batch, BatchSpec
 from opforge.optim.clipping import Clipping, Mode
@@ -191,7 +191,8 @@ class StepPlanner:
                 if batch.params and self._offload and self._offload.takes(batch.spec):
                     variant, scalars = self._read_group(group, batch.spec)
                     self._check_new_batch(group, batch, variant)
-                    yield group, self._offload.plan(number, group, batch, variant, scalars)
+                    ids = _tensor_ids(groups, number, batch) if variant.state.uses_noise else []
+                    yield group, self._offload.plan(number, group, batch, variant, scalars, ids)
                 elif batch.params:
                     yield group, self._plan(groups, number, batch)
             for batch in by_rows:
@@ -204,6 +205,8 @@ class StepPlanner:
         for param, grad in zip(batch.params, batch.grads, strict=True):
             if grad.is_sparse and not options.is_zero(group[cause]):
                 self._warn(f"sparse gradients are made dense, which is slow, because {cause} changes every row")
+            elif grad.is_sparse and variant.state.is_8_bit:
+                self._warn("sparse gradients are made dense, which is slow, because state_bits=8 cannot step rows")
             elif grad.is_sparse and tensors.is_in_memory(param):
                 if sparse_step.can_step_rows(variant, states.get(param) or {}, grad):
                     by_rows.append(Batch(batch.spec, [param], [grad]))
@@ -246,6 +249,12 @@ class StepPlanner:
                 "max_grad_norm and Lamb need norms of whole tensors, but FullyShardedDataParallel (FSDP1) "
                 "shows an optimizer only this rank's part. Use fully_shard (FSDP2)"
             )
+        if variant.state.is_8_bit and any(map(is_fsdp1_parameter, batch.params)):
+            raise ValueError(
+                "FullyShardedDataParallel (FSDP1) cannot save the state of state_bits=8. Use fully_shard (FSDP2)"
+            )
+        if variant.state.is_8_bit and batch.spec.mesh is not None and any(map(recoding.block_order, batch.params)):
+            raise ValueError("state_bits=8 needs the shards of a DTensor to be contiguous")
         if Plain(torch.float16) in variant.state.codecs.values():
             self._warn("float16 moments underflow, which makes updates wrong or NaN. Pass master_weights=True")
         elif Plain(torch.bfloat16) in variant.state.codecs.values():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from torch import Tensor
 
@@ -28,6 +28,8 @@ class Slot(NamedTuple):
     """Whether the rule sets it when `step` is 1. Saved state may then lack it, and making it restarts the count."""
     moves_weights: bool = False
     """Whether it moves weights whose gradient is zero. It is then sparse while the gradients are, to know its rows."""
+    moment: Literal[1, 2] | None = None
+    """Lets `state_bits=8` store it in blocks: 1 if it has a sign and starts at zero, 2 if it is a sum of squares."""
 
     def is_used(self, group: ParamGroup) -> bool:
         return self.when is None or not (group[self.when] is None or is_zero(group[self.when]))
@@ -71,3 +73,5 @@ class Update:
     """
     linear: LinearRule | None = None
     """For a rule that is linear on those rows. With float32 or float64 and no options, it spares gathering them."""
+    from_bitsandbytes: Callable[[ParamGroup], ParamGroup | None] | None = None
+    """Gets a group that bitsandbytes saved. It returns the settings that this implies, or None for another update's."""

@@ -1,4 +1,4 @@
-"""The start-up hook. It waits for DeepSpeed's and accelerate's modules, and patches each one as soon as it has run.
+"""The start-up hook. It waits for the modules that opforge patches, and patches each one as soon as it has run.
 
 Every Python process imports this, so it imports nothing that the interpreter has not loaded already.
 """
@@ -25,6 +25,7 @@ WATCHED = (
     "deepspeed.runtime.engine",
     "deepspeed",
     "accelerate.accelerator",
+    "transformers.trainer",
 )
 
 
@@ -37,14 +38,21 @@ def install() -> None:
                 _module_has_run(sys.modules[name])
 
 
-def _wanted() -> bool:
-    # Read late, so that a script can set the variable before it imports DeepSpeed.
+def chosen_optimizer() -> str:
+    """What the user has asked the Hugging Face Trainer to build, if anything."""
+    return os.environ.get("OPFORGE_OPTIMIZER", "").strip()
+
+
+def _wanted(name: str) -> bool:
+    # Read late, so that a script can set the variables before its imports.
+    if name == "transformers.trainer" and not chosen_optimizer():
+        return False
     return os.environ.get("OPFORGE_DISABLE", "").lower() in ("", "0", "false", "no", "off")
 
 
 def _module_has_run(module: "ModuleType") -> None:
     # Other projects have a top-level op_builder too, and so does DeepSpeed's own setup.py.
-    if _wanted() and ("deepspeed" in sys.modules or not module.__name__.startswith("op_builder")):
+    if _wanted(module.__name__) and ("deepspeed" in sys.modules or not module.__name__.startswith("op_builder")):
         from opforge.plugin import patches
 
         patches.apply(module)
@@ -57,7 +65,7 @@ class _Finder:
     def find_spec(
         self, name: str, path: "Sequence[str] | None", target: "ModuleType | None" = None
     ) -> "ModuleSpec | None":
-        if name not in WATCHED or name in self._searching or not _wanted():
+        if name not in WATCHED or name in self._searching or not _wanted(name):
             return None
         # Another import hook may hand the search back to us.
         self._searching.add(name)

@@ -6,7 +6,14 @@ from collections.abc import Iterator
 
 import torch
 
-from opforge.compiler.language.vocabulary import Value, element_index, rounded, where, word
+from opforge.compiler.language import vocabulary as v
+from opforge.compiler.language.vocabulary import Value, bits_of, from_bits, rounded, where, word
+
+Index = tuple[Value, Value]
+"""The low and high words of an element's place in its tensor's memory."""
+
+_REMAINDER_UNIT = {torch.bfloat16: 1 << 8, torch.float16: 1 << 5}
+"""What a remainder of 1 adds to a float32's bits: a 256th of the gap between 16-bit weights."""
 
 
 def current_master(master: Value, param: Value, dtype: torch.dtype) -> Value:
@@ -14,7 +21,58 @@ def current_master(master: Value, param: Value, dtype: torch.dtype) -> Value:
     return where(rounded(master, dtype) == param, master, param)
 
 
-def random_words(*keys: Value) -> Iterator[Value]:
+def _has_remainder(weight: Value, dtype: torch.dtype) -> Value:
+    return (abs(weight) > torch.finfo(dtype).smallest_normal) & v.is_finite(weight)
+
+
+def joined(weight: Value, remainder: Value, dtype: torch.dtype) -> Value:
+    """A 16-bit weight, moved away from zero by a signed byte's 256ths of its gap.
+
+    Any remainder leaves the result within half a gap. Weights that are tiny or not finite ignore theirs.
+    """
+    unit, bits = _REMAINDER_UNIT[dtype], bits_of(weight)
+    return where(_has_remainder(weight, dtype), from_bits(bits + ((remainder ^ 0x80) - 0x80) * unit), weight)
+
+
+def split(value: Value, noise: Value, dtype: torch.dtype) -> tuple[Value, Value]:
+    """The weight and remainder for `joined`. The value is rounded to those 24 bits at random, without bias."""
+    unit = _REMAINDER_UNIT[dtype]
+    increment = noise & (unit - 1)
+    # Devices differ in the bits of a NaN.
+    bits = where(value == value, bits_of(value) + increment, 0)
+    remainder = bits >> (unit.bit_length() - 1)
+    if dtype == torch.bfloat16:
+        return v.dithered(value, increment + 128 * unit), remainder
+    # float16's subnormals are ordinary weights, such as a bias that starts at zero. They are rounded at random.
+    info = torch.finfo(dtype)
+    jitter = (from_bits((noise & 0xFFF) * 0x800 + 0x3F800400) - 1.5) * (info.smallest_normal * info.eps)
+    is_normal = abs(value) >= info.smallest_normal * (1 + info.eps / 2)
+    weight = where(is_normal, from_bits((bits + 128 * unit) & (1 << 32) - 256 * unit), value + jitter)
+    return weight, where(is_normal, remainder, 0)
+
+
+def remainder_of(master: Value, dtype: torch.dtype) -> Value:
+    """The remainder that comes nearest to a master weight, beside the weight that the master rounds to."""
+    unit, weight = _REMAINDER_UNIT[dtype], rounded(master, dtype)
+    shifted = (bits_of(master) - bits_of(weight) + (128 * unit + unit // 2)) >> (unit.bit_length() - 1)
+    return where(_has_remainder(weight, dtype), where(shifted < 255, shifted, 255) ^ 0x80, 0)
+
+
+def master_of(weight: Value, remainder: Value, dtype: torch.dtype) -> Value:
+    """`joined`, but a tie is broken towards the weight, or `current_master` would take the master for a stale one."""
+    master = joined(weight, remainder, dtype)
+    is_astray = (rounded(master, dtype) != weight) & (weight == weight)
+    return where(is_astray, from_bits(bits_of(master) + 1), master)
+
+
+def index_from(first: Index) -> Index:
+    """The element's index, for an entry that is the part of a tensor from `first` on."""
+    low, high = v.element_index()
+    moved = low + first[0]
+    return moved, high + first[1] + v.word_where(moved < low, 1, 0)
+
+
+def random_words(index: Index, *keys: Value) -> Iterator[Value]:
     """Endless words, each with 16 new random low bits for every element.
 
     The bits are a function of the keys (whole scalars below 2**32), the element's index and the word's place in
@@ -24,12 +82,20 @@ def random_words(*keys: Value) -> Iterator[Value]:
     outer, inner = mix(word(keys[0]), 0x243F6A88), mix(word(keys[0]), 0x13198A2E)
     for key in keys[1:]:
         outer, inner = mix(outer ^ word(key), inner), mix(inner + word(key), outer)
-    low, high = element_index()
+    low, high = index
     bits = mix(low + outer, inner + high * 0x9E3779B9)
     while True:
         yield bits
         yield bits >> 16
         bits = mix(bits, outer)
+
+
+def multiples(words: Iterator[Value]) -> Iterator[Value]:
+    """Endless words of 20 random bits for the price of one of `random_words`: a multiplicative generator's top bits."""
+    bits = next(words)
+    while True:
+        yield bits >> 12
+        bits = bits * 0x93D765DD
 
 
 def mix(x: Value, key: Value | int) -> Value:

@@ -32,10 +32,13 @@ def example(tmp_path, monkeypatch):
     return run
 
 
-def test_it_learns_saves_and_resumes_from_the_last_whole_checkpoint(example, device, tmp_path, capsys):
-    options = ("--steps", 12, "--save-every", 6, "--lr", 0.02, "--accumulate", 2)
+@pytest.mark.parametrize("bits", [(), ("--state-bits", 8)])
+def test_it_learns_saves_and_resumes_from_the_last_whole_checkpoint(example, device, bits, tmp_path, capsys):
+    options = ("--steps", 12, "--save-every", 6, "--lr", 0.02, "--accumulate", 2, *bits)
     unbroken, tokens = example(*options), torch.arange(1, 8)[None]
     assert unbroken(tokens, labels=tokens).loss < 1
+    saved = torch.load(tmp_path / "out" / "checkpoint-6" / "optimizer.pt", weights_only=True)
+    assert saved["param_groups"][0]["opforge_format"] == (2 if bits else 1)
     with pytest.raises(SystemExit):
         example(*options)
     assert "has reached --steps already" in capsys.readouterr().err

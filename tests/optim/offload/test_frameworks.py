@@ -1,4 +1,4 @@
-"""The same bits as with `master_weights` under the Trainer, Lightning, DDP and FSDP2, and their checkpoints."""
+"""The same bits as without offload under the Trainer, Lightning, DDP and FSDP2, and their checkpoints."""
 
 import importlib.util
 import json
@@ -11,9 +11,10 @@ _ALLOCATOR_UNIT = 512
 
 @pytest.mark.skipif(not all(map(importlib.util.find_spec, ("transformers", "lightning"))), reason="needs both")
 @pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("bits", [32, 8])
 @pytest.mark.slow
-def test_the_trainer_and_lightning(accelerator, tmp_path):
-    run(SCRIPTS / "train_offloaded.py", "frontends", tmp_path, accelerator=accelerator, HF_HUB_OFFLINE=1)
+def test_the_trainer_and_lightning(accelerator, bits, tmp_path):
+    run(SCRIPTS / "train_offloaded.py", "frontends", tmp_path, bits, accelerator=accelerator, HF_HUB_OFFLINE=1)
     results = json.loads((tmp_path / "0.json").read_text())
     for name in ("trainer", "lightning"):
         assert list(results[name]["distances"].values()) == [0] * 5, (name, results)
@@ -26,11 +27,18 @@ def test_the_trainer_and_lightning(accelerator, tmp_path):
 @pytest.mark.parametrize(
     ("accelerator", "ranks"), [("cpu", 2), *(pytest.param("cuda", ranks, marks=pytest.mark.gpu) for ranks in (1, 2))]
 )
-def test_ddp_and_fsdp2(accelerator, ranks, tmp_path):
+@pytest.mark.parametrize("bits", [32, 8])
+def test_ddp_and_fsdp2(accelerator, ranks, bits, tmp_path):
     if not hasattr(pytest.importorskip("torch.distributed.fsdp"), "fully_shard"):
         pytest.skip("this torch has no FSDP2")
     launch(
-        "torchrun" if ranks > 1 else "python", ranks, "train_offloaded.py", "ranks", tmp_path, accelerator=accelerator
+        "torchrun" if ranks > 1 else "python",
+        ranks,
+        "train_offloaded.py",
+        "ranks",
+        tmp_path,
+        bits,
+        accelerator=accelerator,
     )
     for rank in range(ranks):
         results = json.loads((tmp_path / f"{rank}.json").read_text())

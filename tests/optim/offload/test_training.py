@@ -155,9 +155,9 @@ class TrainingRun:
             return copy.deepcopy((snapshot(self.optimizer), [norm.cpu() for norm in self.norms]))
 
 
-def check(loop, gpu, offload, iterations):
-    expected = TrainingRun(loop, gpu, master_weights=True).train(iterations)
-    actual = TrainingRun(loop, gpu, **offload).train(iterations)
+def check(loop, gpu, offload, iterations, **precision):
+    expected = TrainingRun(loop, gpu, **precision or {"master_weights": True}).train(iterations)
+    actual = TrainingRun(loop, gpu, **offload, **precision).train(iterations)
     if gpu.device.type == "cuda":
         torch.cuda.synchronize()
     assert_same(actual, expected)
@@ -171,7 +171,18 @@ def test_the_same_bits_as_without_offload(name, gpu, offload, monkeypatch):
     assert min(stepped.values()) > 0
 
 
-@settings(max_examples=12, phases=[Phase.generate])
+@pytest.mark.parametrize(
+    ("name", "stochastic"), [("everything", False), ("everything", True), ("float32", False), ("float16", False)]
+)
+def test_8_bit_state_has_the_same_bits_too(name, stochastic, gpu, offload, monkeypatch):
+    stepped = gpus.count_elements(monkeypatch)
+    check(LOOPS[name], gpu, offload, gpus.iterations(gpu), state_bits=8, stochastic_rounding=stochastic)
+    assert stepped["gpu"] > 0
+    # The weights and gradients are more to copy than the state, unless that has a remainder and AMSGrad's maximum.
+    assert (stepped["cores"] > 0) == (offload["offload_gradients"] or (LOOPS[name].groups and not stochastic))
+
+
+@settings(max_examples=16, phases=[Phase.generate])
 @given(
     switches=st.sets(st.sampled_from(_SWITCHES)),
     base=st.sampled_from(["accumulates", "reentrant checkpoints", "zeroes in place"]),
@@ -179,13 +190,14 @@ def test_the_same_bits_as_without_offload(name, gpu, offload, monkeypatch):
     speed=st.sampled_from([0.3, 0.6, 1.0]),
     seed=st.integers(0, 1000),
     bucket=st.sampled_from([97, 576, 5000]),
+    precision=st.sampled_from([{}, {"state_bits": 8}]),
 )
-def test_any_order_of_the_streams_and_any_bucket_size(switches, base, gradients, speed, seed, bucket):
+def test_any_order_of_the_streams_and_any_bucket_size(switches, base, gradients, speed, seed, bucket, precision):
     with pytest.MonkeyPatch.context() as monkeypatch:
         monkeypatch.setattr("opforge.optim.offload.buckets.size_for", lambda elements: bucket)
         gpu = gpus.Simulated(speed, seed).install(monkeypatch)
         loop = replace(LOOPS[base], **dict.fromkeys(switches, True))
-        check(loop, gpu, {"offload": "cpu", "offload_gradients": gradients}, 3)
+        check(loop, gpu, {"offload": "cpu", "offload_gradients": gradients}, 3, **precision)
 
 
 def test_the_same_script_runs_with_no_gpu(offload):

@@ -23,6 +23,7 @@ _BLOCK_SIZE = 512  # So that 16 threads each get a part of the smallest tensor t
 # The same on every processor, because the order of a sum depends on them.
 _REDUCING_BLOCK_SIZE, _LANES = 2048, 16
 _MOST_BLOCKS_PER_TASK = 128
+_MOST_CARRIED = 512
 _CACHE_LINE = 64
 _JOB = Register("ptr", "%job")
 
@@ -93,6 +94,8 @@ def _emit_entry(entry: Entry, start: Register, task_end: Register) -> Register:
     broadcast, alignments = entry.narrow(entry.evaluate()), dict.fromkeys(graph.tensors, 1)
     with f.loop(low, f.least(high, f.divide_up(elements, size))) as number:
         group = Group(entry, broadcast, number, size, alignments)
+        if 0 < graph.fixed_group_size <= _MOST_CARRIED:
+            group.carry_between_passes()
         # A prefetch past the task's end would take cache lines away from the thread that writes them.
         ahead = f.select(f.op("icmp slt", f.op("add", number, 1), task_high), i64(job.machine.prefetch_bytes), i64(0))
         group.emit(_sweeps(group, f.least(size, f.op("sub", elements, f.op("mul", number, size))), ahead))

@@ -59,6 +59,12 @@ class Group:
         self._addresses = entry.addresses
         self._shared = dict(broadcast)
         self._scalar = Run(i64(0), 1, {})
+        self._carried: dict[Node, Register] = {}
+
+    def carry_between_passes(self) -> None:
+        """Keep the `carried` values of a short group on the stack, so that no later pass computes them again."""
+        memory = Register(f"[{self.graph.fixed_group_size} x float]", "undef")
+        self._carried = {node: self.f.variable(memory).pointer for node in self.graph.carried}
 
     def emit(self, sweeps: Sequence[Sweep], across_threads: Combine = lambda reduces, totals: totals) -> None:
         """Visit the elements once for each phase, and store them in the last visit."""
@@ -107,6 +113,12 @@ class Group:
         f = self.f
         for run in runs:
             self.fetch(run, phase)
+            for node, memory in self._carried.items():
+                pointer = f.offset(memory, "float", run.start)
+                if phase:
+                    run.values[node] = f.load(vector("float", run.width), pointer, 4)
+                else:
+                    f.store(self._evaluate([node], run)[0], pointer, 4)
         for reduce, total in totals.items():
             terms = [self._terms(reduce, run) for run in runs]
             if REDUCERS[reduce.detail].is_exact:

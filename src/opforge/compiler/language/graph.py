@@ -91,6 +91,11 @@ class Graph:
         """Whether an entry's size is that of its tensors, and so need not be a multiple of the group size."""
         return self.group_size != "argument"
 
+    @property
+    def fixed_group_size(self) -> int:
+        """0 unless it was chosen when the rule was traced."""
+        return self.group_size if isinstance(self.group_size, int) else 0
+
     def with_dtypes(self, dtypes: Sequence[torch.dtype]) -> Graph:
         """The graph for the given dtypes of its `any_real` tensors."""
         names = [name for name, layout in self.tensors.items() if layout.any_real]
@@ -134,6 +139,14 @@ class Graph:
         """How often a group's elements are visited. They are stored in the last pass."""
         wanted = [*self._stored(Level.ELEMENT), *(node.args[0] for node in self.reduces)]
         return 1 + max((node.phase for node in wanted), default=-1)
+
+    @cached_property
+    def carried(self) -> list[Node]:
+        """The elements' real values that the first pass computes, and that are used by what it does not."""
+        early = set(in_order(node.args[0] for node in self.reduces if node.phase == 1))
+        late = [node for node in self.nodes_at(Level.ELEMENT) if node not in early]
+        shared = dict.fromkeys(arg for node in late for arg in node.args if arg in early)
+        return [node for node in shared if node.level == Level.ELEMENT and node.kind == "real" and node.op != "load"]
 
     @cached_property
     def streams(self) -> list[str]:

@@ -55,6 +55,8 @@ class Layout(NamedTuple):
     """Whether there is a single row of cells for the whole entry, such as a step count."""
     any_real: bool = False
     """Whether `elements` is only a default, which each tensor's own floating-point dtype replaces."""
+    span: int = 0
+    """For cells that are only gathered: how many of an entry's elements have one row, whatever the group size."""
 
     @property
     def element_bits(self) -> int:

@@ -78,6 +78,7 @@ OPERATIONS = {
     "word_and": Operation(_WORD * 2, "word", "and", operator.and_),
     "word_or": Operation(_WORD * 2, "word", "or", operator.or_),
     "word_xor": Operation(_WORD * 2, "word", "xor", operator.xor),
+    "word_shift_left": Operation(_WORD * 2, "word", "shl", operator.lshift),
     "word_shift_right": Operation(_WORD * 2, "word", "lshr", operator.rshift),
     "word_lt": Operation(_WORD * 2, "bool", "icmp ult", operator.lt),
     "word_eq": Operation(_WORD * 2, "bool", "icmp eq", operator.eq),

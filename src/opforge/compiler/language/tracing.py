@@ -11,8 +11,8 @@ from typing import Literal
 import torch
 
 from opforge.compiler.language.graph import Graph, GroupSize, Level, Node, Part, Reduction, Store, level_of
-from opforge.compiler.language.layouts import ANY_REAL, Layout, entry_cell, kind_of
-from opforge.compiler.language.vocabulary import Operand, Value, node_of, real, word
+from opforge.compiler.language.layouts import ANY_REAL, Layout, Packed, entry_cell, kind_of
+from opforge.compiler.language.vocabulary import Operand, Value, element_index, node_of, word
 
 Rule = Callable[..., Mapping[str, Value | float | Reduction]]
 GroupRule = Callable[..., Mapping[str, Reduction] | None]
@@ -57,7 +57,7 @@ class Rows:
         self._stores.append(Store(part, row, new))
 
     def gather(self, index: Value) -> Value:
-        """Any element of a floating-point tensor with no cells, by its place in memory. This is slower than a row."""
+        """Any element of a floating-point tensor with only elements or only cells, by its place. This is slow."""
         return Value(Node("gather", "real", Level.ELEMENT, (node_of(index, "word"),), Part(self._name)))
 
 
@@ -101,20 +101,30 @@ class Signature:
     """For each entry, float32 tensors of one element that the rule may update, such as a step count."""
     scalars: tuple[str, ...] = ()
     device_scalars: tuple[str, ...] = ()
+    codes: tuple[str, ...] = ()
+    """Those of the tensors that hold bytes, which the rule sees as words."""
+    scales: tuple[str, ...] = ()
+    """Those of the tensors that hold one float32 for each group, of `group_size` elements."""
+    group_size: int = 0
 
 
-def trace(name: str, rule: Rule, signature: Signature) -> Graph:
+def trace(name: str, rule: Rule, signature: Signature, *, reduces: bool = False) -> Graph:
     """Trace a pure function that takes the signature's inputs as keywords.
 
     It returns a dict: new values under the names of the tensors and cells to overwrite, and
-    reductions under any other names.
+    reductions under any other names. With a `group_size`, it may return reductions only if `reduces` says so.
     """
+    # A reduction's groups are the backend's, so there each element looks up its scale.
+    span = signature.group_size * reduces
 
     def on_rows(group: Value, /, **inputs: Rows | Value) -> dict[str, Reduction]:
         rows = {key: each for key, each in inputs.items() if isinstance(each, Rows)}
-        keys = {key: (0, 0) if key in signature.cells else group for key in rows}
+        keys: dict[str, Value | tuple[Value | int, int]] = dict.fromkeys(rows, group)
+        keys |= dict.fromkeys(signature.cells, (0, 0)) | dict.fromkeys(signature.scales, (group, 0))
+        inputs |= {key: each[keys[key]] for key, each in rows.items()}
+        inputs |= {key: rows[key].gather(_index_of_span(span)) for key in signature.scales if span}
         try:
-            results = rule(**inputs | {key: each[keys[key]] for key, each in rows.items()})
+            results = rule(**inputs)
         except TypeError as error:
             raise TypeError(f"{_blame(error)}{error}") from error
         if not isinstance(results, Mapping) or not results:
@@ -125,14 +135,21 @@ def trace(name: str, rule: Rule, signature: Signature) -> Graph:
             if output not in rows:
                 tensors = ", ".join(signature.tensors)
                 raise TypeError(f"rule {name} returns {output!r}, which is not one of its tensors ({tensors})")
-            rows[output][keys[output]] = real(result)
+            rows[output][keys[output]] = result
         return {output: result for output, result in results.items() if isinstance(result, Reduction)}
 
     inputs: dict[str, Input] = dict.fromkeys(signature.tensors, ANY_REAL)
+    inputs |= dict.fromkeys(signature.codes, Layout(Packed(8)))
+    inputs |= dict.fromkeys(signature.scales, Layout(cells=1, span=span))
     inputs |= dict.fromkeys(signature.cells, entry_cell())
     inputs |= dict.fromkeys(signature.scalars, "real")
     inputs |= dict.fromkeys(signature.device_scalars, "on device")
-    return trace_groups(name, on_rows, inputs, "any")
+    return trace_groups(name, on_rows, inputs, "any" if reduces else signature.group_size or "any")
+
+
+def _index_of_span(span: int) -> Value:
+    (low, high), bits = element_index(), span.bit_length() - 1
+    return (low >> bits) + high * (1 << (32 - bits))
 
 
 def _blame(error: Exception) -> str:

@@ -46,8 +46,8 @@ def _record(op: str, *operands: Operand, detail: object = None) -> Value:
 def _binary(op: str, *, swap: bool = False) -> Callable[[Value, Operand], Value]:
     def method(self: Value, other: Operand) -> Value:
         name = f"word_{op}" if self.node.kind == "word" and f"word_{op}" in OPERATIONS else op
-        if name == "shift_right":
-            _refuse(">>")
+        if name.startswith("shift"):
+            _refuse("<<" if name == "shift_left" else ">>")
         return _record(name, other, self) if swap else _record(name, self, other)
 
     return method
@@ -66,6 +66,7 @@ class Value:
     __mul__, __rmul__ = _binary("mul"), _binary("mul", swap=True)
     __truediv__, __rtruediv__ = _binary("div"), _binary("div", swap=True)
     __and__, __or__, __xor__ = _binary("and"), _binary("or"), _binary("xor")
+    __lshift__, __rlshift__ = _binary("shift_left"), _binary("shift_left", swap=True)
     __rshift__ = _binary("shift_right")
     __lt__, __gt__ = _binary("lt"), _binary("lt", swap=True)
     __le__, __ge__ = _binary("le"), _binary("le", swap=True)
@@ -139,7 +140,8 @@ def sqrt(x: Operand) -> Value:
 
 
 def where(condition: Value, if_true: Operand, if_false: Operand) -> Value:
-    return _record("where", condition, if_true, if_false)
+    is_word = isinstance(if_true, Value) and if_true.node.kind == "word"
+    return _record("word_where" if is_word else "where", condition, if_true, if_false)
 
 
 def maximum(a: Operand, b: Operand) -> Value:
@@ -200,9 +202,9 @@ def dithered(x: Value, noise: Value) -> Value:
     return _record("dithered", x, noise)
 
 
-def word(scalar: Value) -> Value:
+def word(scalar: Value | int) -> Value:
     """A whole scalar in [0, 2**32) as a word."""
-    return _record("word", scalar)
+    return _record("word", scalar) if isinstance(scalar, Value) else Value(node_of(scalar, "word"))
 
 
 def bits_of(x: Value) -> Value:

@@ -52,9 +52,9 @@ def kernel(graph: Graph, device: torch.device, group_size: int, sizes: list[int]
 
 
 def compiles(graph: Graph, dtypes: tuple[torch.dtype, ...], device: torch.device) -> bool:
-    """Compile an elementwise graph ahead of its first launch on one entry, and return whether that is possible."""
+    """Compile a graph of many entries ahead of its first launch on one, and return whether that is possible."""
     if possible := can_compile(dtypes, device):
-        kernel(specialised(graph, dtypes), device, 0, [0], [])
+        kernel(specialised(graph, dtypes), device, graph.fixed_group_size, [0], [])
     return possible
 
 

@@ -33,7 +33,7 @@ def check_entries(op: str, graph: Graph, operands: Sequence[Tensor], count: int,
             )
         layout, first = layouts[index // count], operands[index % count]
         if layout.elements is None:
-            rows = 1 if layout.per_entry else -(-first.numel() // int(graph.group_size))
+            rows = 1 if layout.per_entry else -(-first.numel() // (layout.span or int(graph.group_size)))
             _check_cells(f"{op}: {name(index)}", tensor, layout.cell_dtype, rows * layout.cells)
         elif tensor.dtype not in (dtypes := _dtypes(layout)):
             names = [str(dtype).removeprefix("torch.") for dtype in dtypes]

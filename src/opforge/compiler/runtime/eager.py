@@ -51,7 +51,7 @@ def run(
     tensors, device = dict(zip(graph.tensors, map(_flat, operands), strict=True)), operands[0].device
     chunk, elements = _CPU_CHUNK if device.type == "cpu" else _DEVICE_CHUNK, groups * size
     if graph.is_ragged:
-        size, elements = graph.group_size if isinstance(graph.group_size, int) else chunk, operands[0].numel()
+        size, elements = graph.fixed_group_size or chunk, operands[0].numel()
     is_double = any(graph.tensors[name].elements and tensors[name].dtype == torch.float64 for name in tensors)
     interpreter = _Interpreter(graph, tensors, size, torch.float64 if is_double else torch.float32)
 

@@ -113,7 +113,7 @@ class Plan:
             sizes = {n: size for n in in_place if (size := self._size_in_place(operands[n::count])) is not None}
             self._staged |= dict.fromkeys(position for position in positions if position not in sizes)
             if sizes:
-                group_size = graph.group_size if isinstance(graph.group_size, int) else int(self.work.size)
+                group_size = graph.fixed_group_size or int(self.work.size)
                 exact, addresses = backends.specialised(graph, dtypes), list(map(Tensor.data_ptr, operands[::count]))
                 kernel = backends.kernel(exact, self._device, group_size, list(sizes.values()), addresses)
                 self._launchers.append(self.work.launcher(kernel, self._device, sizes, count))

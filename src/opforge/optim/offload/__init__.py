@@ -27,7 +27,7 @@ from opforge.optim.offload.batch import OffloadedBatchStep, OffloadSites, check_
 from opforge.optim.offload.gradients.hooks import GradientHooks
 from opforge.optim.offload.gradients.placeholder import NO_GRAD_SCALER
 from opforge.optim.offload.host_state import HostState, StateAllocator
-from opforge.optim.offload.pipeline import HOST_BUFFERS, BucketStep, Pipeline
+from opforge.optim.offload.pipeline import HOST_BUFFERS, BucketStep, Pipeline, Pipelines
 from opforge.optim.offload.streams import Gpu
 from opforge.optim.options import ParamGroup
 from opforge.optim.state import State
@@ -46,10 +46,10 @@ class Offload:
             return count(params) if (count := lacking_bytes()) else 0
 
         self._state_bytes = state_bytes
-        self._hooks = GradientHooks(state_bytes) if gradients else None
+        self._pipelines = Pipelines()
+        self._hooks = GradientHooks(state_bytes, self._pipelines) if gradients else None
         self._allocator = StateAllocator()
         self._gpus: dict[torch.device, Gpu | None] = {}
-        self._pipelines: dict[Gpu, Pipeline] = {}
         self._sites: dict[tuple[int, BatchSpec], OffloadSites] = defaultdict(OffloadSites)
         self._weight_sites: dict[Gpu, CallSite] = defaultdict(CallSite)
 
@@ -80,12 +80,13 @@ class Offload:
         return self._gpus[spec.device] is not None
 
     def plan(
-        self, number: int, group: ParamGroup, batch: Batch, variant: Variant, scalars: Scalars
+        self, number: int, group: ParamGroup, batch: Batch, variant: Variant, scalars: Scalars, ids: Sequence[int]
     ) -> OffloadedBatchStep:
         gpu = self._gpus[batch.spec.device]
         if gpu is None or gpu.is_capturing():
             raise RuntimeError('a step with offload="cpu" runs on the host, so a CUDA graph cannot capture it')
-        return OffloadedBatchStep(gpu, self._allocator, self._sites[number, batch.spec], group, batch, variant, scalars)
+        sites = self._sites[number, batch.spec]
+        return OffloadedBatchStep(gpu, self._allocator, sites, group, batch, variant, scalars, ids)
 
     def check_memory(
         self,
@@ -109,7 +110,12 @@ class Offload:
         self, all_steps: Sequence[BatchStep | OffloadedBatchStep], states: MutableMapping[Tensor, State]
     ) -> None:
         self._allocator.release_stale(states)
-        for step in (step for step in all_steps if isinstance(step, OffloadedBatchStep)):
+        steps = [step for step in all_steps if isinstance(step, OffloadedBatchStep)]
+        elements = sum(step.elements for step in steps)
+        for step in steps:
+            fetched = [step.batch.spec.dtype] * (1 if self._hooks else 2)
+            self._pipelines[step.gpu].reserve_host(min(buckets.size_for(elements), elements), fetched)
+        for step in steps:
             unallocated = self._allocator.unallocated(step.batch, step.variant.state.tensor_names)
             self._allocator.allocate(step.gpu, unallocated, step.variant.state, step.group, states)
 
@@ -122,8 +128,6 @@ class Offload:
         size = buckets.size_for(sum(step.elements for step in steps))
         bucket_steps: dict[Pipeline, list[BucketStep]] = defaultdict(list)
         for step in steps:
-            if step.gpu not in self._pipelines:
-                self._pipelines[step.gpu] = Pipeline(step.gpu)
             with torch.no_grad():
                 bucket_steps[self._pipelines[step.gpu]] += step.bucket_steps(size, clipping is not None)
         memory = {pipeline: _reserve(pipeline, own) for pipeline, own in bucket_steps.items()}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from opforge.compiler import CallSite, Graph, Reduced, Signature, compiles, trace
+from opforge.host.threads import cached_property
 from opforge.optim import graphs
 from opforge.optim.batch_step import Scalars, States
 from opforge.optim.batches import Batch
@@ -22,7 +24,7 @@ from opforge.optim.offload.host_state import StateAllocator
 from opforge.optim.offload.pipeline import BucketStep
 from opforge.optim.offload.streams import Gpu, flat
 from opforge.optim.options import ParamGroup
-from opforge.rules.codecs import like_parameter
+from opforge.rules.codecs import like_parameter, per_block
 from opforge.tensors import dense_order, has_address, holds_its_values
 from opforge.torch_internals import foreach_add, mark_changed
 
@@ -60,9 +62,11 @@ class OffloadedBatchStep:
         batch: Batch,
         variant: Variant,
         scalars: Scalars,
+        tensor_ids: Sequence[int],
     ) -> None:
+        """`tensor_ids` is empty unless the step uses noise."""
         self.gpu, self.group, self.batch, self.variant = gpu, group, batch, variant
-        self._allocator, self._sites, self._scalars = allocator, sites, scalars
+        self._allocator, self._sites, self._scalars, self._tensor_ids = allocator, sites, scalars, tensor_ids
         self.weights, self._gradients = batch.spec.plain(batch.params), batch.spec.plain(batch.grads)
         self._counts: list[Tensor] = []
         self._steps: list[float] = []
@@ -70,7 +74,9 @@ class OffloadedBatchStep:
 
     def _check(self) -> None:
         # A bucket is the same range of every state buffer.
-        if unlike := [tensor.name for tensor in self.variant.state.tensors if tensor.shape is not like_parameter]:
+        if unlike := [
+            each.name for each in self.variant.state.tensors if each.shape not in (like_parameter, per_block)
+        ]:
             raise ValueError(f'offload="cpu" needs state in the shape of its parameter, which {unlike[0]} is not')
         for weights in self.batch.params if self.batch.spec.dtype.is_complex else self.weights:
             check_layout(weights)
@@ -87,7 +93,7 @@ class OffloadedBatchStep:
                 _writer(name, ("param", "grad")), [each for each, _ in pairs] + self._resident
             )
 
-    @property
+    @cached_property
     def elements(self) -> int:
         return sum(map(Tensor.numel, self.weights))
 
@@ -115,11 +121,13 @@ class OffloadedBatchStep:
 
     def bucket_steps(self, bucket_size: int, clips: bool) -> Iterator[BucketStep]:
         """With clipping, the last scalar of each is left for the caller to add: `grad_factor`."""
-        graph = graphs.step_graph(self.variant, ("step", *self._scalars, *("grad_factor",) * clips), ())
+        keys = ("tensor_id", *graphs.FIRST_INDEX) if self.variant.state.uses_noise else ()
+        graph = graphs.step_graph(self.variant, ("step", *self._scalars, *("grad_factor",) * clips), keys)
         scalars = tuple(map(float, self._scalars.values()))
         # Eager square roots differ between devices in the last bit, and results must not depend on where a bucket runs.
+        devices, are_real = (torch.device("cpu"), self.gpu.device), [each.any_real for each in graph.tensors.values()]
         same_bits = functools.cache(
-            lambda dtypes: all(compiles(graph, dtypes, device) for device in (torch.device("cpu"), self.gpu.device))
+            lambda dtypes: all(compiles(graph, tuple(itertools.compress(dtypes, are_real)), each) for each in devices)
         )
         for bucket in buckets.cut(self._members(), bucket_size):
             yield BucketStep(
@@ -127,15 +135,16 @@ class OffloadedBatchStep:
             )
 
     def _members(self) -> Iterator[FlatParameter]:
-        members = zip(self.batch.params, self._steps, self.weights, self._gradients, strict=True)
-        for param, step, weights, gradient in members:
-            state_slice = self._allocator[param]
+        tensor_ids = self._tensor_ids or [0] * len(self.weights)
+        members = zip(self.batch.params, self._steps, tensor_ids, self.weights, self._gradients, strict=True)
+        for param, step, tensor_id, weights, gradient in members:
+            buffers, start, *_ = self._allocator[param]
             if isinstance(gradient, OffloadedGradient):
                 gradient.offloader.read(gradient.buffer)
-                yield FlatParameter(state_slice.buffers, state_slice.start, step, flat(weights), gradient.buffer.span)
+                yield FlatParameter(buffers, start, step, tensor_id, flat(weights), gradient.buffer.span)
             else:
                 yield FlatParameter(
-                    state_slice.buffers, state_slice.start, step, flat(weights), flat(in_layout_of(weights, gradient))
+                    buffers, start, step, tensor_id, flat(weights), flat(in_layout_of(weights, gradient))
                 )
 
     @torch.no_grad()

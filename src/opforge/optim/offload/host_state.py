@@ -15,7 +15,8 @@ from opforge.optim.batches import Batch, local
 from opforge.optim.offload.streams import Gpu, flat
 from opforge.optim.options import ParamGroup
 from opforge.optim.state import State, StateSpec, start_number, values_for
-from opforge.rules.codecs import WEIGHTS
+from opforge.rules import blocks
+from opforge.rules.codecs import WEIGHTS, like_parameter
 from opforge.torch_internals import dtensor_like, is_dtensor
 
 PURPOSE = 'offload="cpu"'
@@ -44,9 +45,13 @@ def plain_states(saved: dict[str, Any]) -> dict[str, Any]:
 
 
 class StateBuffers(NamedTuple):
-    """One allocation. Its buffers have the same length, so a bucket is the same range of each."""
+    """One allocation. A bucket is the same range of elements in each of its buffers."""
 
     by_name: dict[str, Tensor]
+    spans: tuple[int, ...]
+    """For each buffer, how many elements one of its values stands for. A scale stands for a block."""
+    granule: int
+    """Each parameter starts at a multiple of this, and so does each bucket."""
     is_pinned: bool
 
 
@@ -119,22 +124,30 @@ def _allocation_batches(params: Sequence[Tensor]) -> Iterator[list[Tensor]]:
         yield [param for param, _ in pairs]
 
 
+def rounded_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
 def _build(gpu: Gpu, params: list[Tensor], spec: StateSpec) -> Iterator[StateSlice]:
-    *starts, length = itertools.accumulate((local(param).numel() for param in params), initial=0)
-    sizes = (-(-length * stored.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT for stored in spec.tensors)
+    spans = tuple(1 if stored.shape is like_parameter else blocks.SIZE for stored in spec.tensors)
+    granule, counts = max(spans, default=1), [local(param).numel() for param in params]
+    *starts, length = itertools.accumulate((rounded_up(count, granule) for count in counts), initial=0)
+    columns = list(zip(spec.tensors, spans, strict=True))
+    sizes = (rounded_up(length // span * stored.dtype.itemsize, _ALIGNMENT) for stored, span in columns)
     *offsets, size = itertools.accumulate(sizes, initial=0)
     free_memory.require(size, PURPOSE)
     block = gpu.allocate(size)
 
     def views(start: int, count: int) -> dict[str, Tensor]:
         return {
-            stored.name: block.tensor(stored.dtype, count, offset + start * stored.dtype.itemsize)
-            for stored, offset in zip(spec.tensors, offsets, strict=True)
+            stored.name: block.tensor(stored.dtype, -(-count // span), offset + start // span * stored.dtype.itemsize)
+            for (stored, span), offset in zip(columns, offsets, strict=True)
         }
 
-    buffers = StateBuffers(views(0, length), block.is_pinned)
-    for param, start in zip(params, starts, strict=True):
-        tensors = {name: _shaped(view, param) for name, view in views(start, local(param).numel()).items()}
+    buffers = StateBuffers(views(0, length), spans, granule, block.is_pinned)
+    for param, start, count in zip(params, starts, counts, strict=True):
+        tensors = views(start, count)
+        tensors |= {stored.name: _shaped(tensors[stored.name], param) for stored, span in columns if span == 1}
         yield StateSlice(buffers, start, tensors, _addresses(tensors), _layout(local(param)))
 
 
@@ -152,7 +165,10 @@ def _filled(param: Tensor, state: State, state_slice: StateSlice, spec: StateSpe
         target = local(state_slice.tensors[name])
         if name in state:
             if not isinstance(state[name], Tensor) or local(state[name]).shape != target.shape:
-                raise ValueError(f"the state's {name} must be a tensor of its parameter's shape, {tuple(param.shape)}")
+                whose = "its parameter's" if stored.shape is like_parameter else "this"
+                raise ValueError(
+                    f"the state's {name} must be a tensor of {whose} shape, {tuple(state_slice.tensors[name].shape)}"
+                )
             target.copy_(local(values_for(target.device, name, state[name])))
         elif stored.start == WEIGHTS:
             # Converted on the GPU, and in pieces so that it takes little memory there.

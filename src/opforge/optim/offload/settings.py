@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from opforge.optim.options import Options, ParamGroup
+from opforge.optim.options import Options, ParamGroup, is_8_bit, is_float32
 from opforge.optim.updates import Update
 from opforge.torch_internals import is_dtensor
 
@@ -28,10 +28,15 @@ def wants_offload(optimizer: str, update: Update, options: Options) -> bool:
 
 
 def _check_precision(group: ParamGroup) -> None:
+    if is_8_bit(group):
+        return
     if group["stochastic_rounding"]:
-        raise ValueError('offload="cpu" keeps float32 master weights, so it cannot be used with stochastic_rounding')
-    if not group["master_weights"]:
-        raise ValueError('offload="cpu" implies master_weights, which cannot be turned off')
+        raise ValueError(
+            'offload="cpu" keeps float32 master weights, so it cannot be used with stochastic_rounding, '
+            "unless state_bits=8"
+        )
+    if not is_float32(group):
+        raise ValueError('offload="cpu" implies master_weights, which cannot be turned off unless state_bits is set')
 
 
 def check_group(group: ParamGroup, gradients: bool) -> None:

@@ -5,6 +5,7 @@ The tests put a simulated GPU behind the same interface, and run its streams in 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any, Protocol
@@ -71,6 +72,7 @@ class Gpu:
         return torch.cuda.is_current_stream_capturing()
 
 
+@functools.cache
 def gpu_for(device: torch.device) -> Gpu | None:
     """None for the CPU, whose tensors are on the host already."""
     if device.type == "cpu":

@@ -17,6 +17,11 @@ def apply(module: ModuleType) -> None:
     if module.__name__ == "accelerate.accelerator":
         accelerator.patch(module)
         return
+    if module.__name__ == "transformers.trainer":
+        from opforge.plugin.patches import trainer
+
+        trainer.patch(module)
+        return
     # A source checkout has its builders under both names, and may have imported either one first.
     for name in _BUILDER_MODULES:
         if name in sys.modules:

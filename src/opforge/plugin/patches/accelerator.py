@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
+import sys
+import warnings
 from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
@@ -11,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opforge.plugin import chosen_optimizer
 from opforge.plugin.patches import engine
 
 # These have their own way to clip.
@@ -43,6 +46,8 @@ def _clipping_scaled_gradients(original: Callable[..., Any]) -> Callable[..., An
     """
 
     def clip(self: Any, parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Any:
+        if chosen_optimizer():
+            _warn_if_chosen_too_late()
         optimizers = getattr(self, "_optimizers", [])
         scaled = list(filter(_keeps_gradients_scaled, optimizers))
         if not scaled or not _has_grad_scaler(self):
@@ -56,15 +61,31 @@ def _clipping_scaled_gradients(original: Callable[..., Any]) -> Callable[..., An
     return clip
 
 
+def _warn_if_chosen_too_late() -> None:
+    trainer = getattr(sys.modules.get("transformers.trainer"), "Trainer", None)
+    if trainer and not hasattr(trainer.get_optimizer_cls_and_kwargs, "__wrapped__"):
+        warnings.warn("OPFORGE_OPTIMIZER is not used, because it was set after the Trainer was imported", stacklevel=1)
+
+
+def has_whole_gradients(state: Any) -> bool:
+    """Whether, under this accelerator or its state, the parameters' gradients are all that a norm needs."""
+    is_fsdp1 = state.distributed_type == "FSDP" and not getattr(state, "is_fsdp2", False)
+    return not is_fsdp1 and state.distributed_type not in _OTHER_ENGINES
+
+
 def _has_grad_scaler(accelerator: Any) -> bool:
-    is_fsdp1 = accelerator.distributed_type == "FSDP" and not getattr(accelerator, "is_fsdp2", False)
-    is_plain = not is_fsdp1 and accelerator.distributed_type not in _OTHER_ENGINES
-    return bool(is_plain and accelerator.native_amp and accelerator.mixed_precision == "fp16" and accelerator.scaler)
+    is_scaled = accelerator.native_amp and accelerator.mixed_precision == "fp16" and accelerator.scaler
+    return bool(is_scaled) and has_whole_gradients(accelerator)
+
+
+def unwrapped(optimizer: Any) -> Any:
+    while hasattr(optimizer, "optimizer"):
+        optimizer = optimizer.optimizer
+    return optimizer
 
 
 def _keeps_gradients_scaled(optimizer: Any) -> bool:
-    while hasattr(optimizer, "optimizer"):
-        optimizer = optimizer.optimizer
+    optimizer = unwrapped(optimizer)
     if not engine.is_ours(optimizer) or not optimizer._unscales():
         return False
     return any(param.dtype == torch.float16 for group in optimizer.param_groups for param in group["params"])

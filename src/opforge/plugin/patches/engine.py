@@ -15,7 +15,7 @@ from typing import Any
 
 _RULES = {"DeepSpeedCPUAdam": "adam", "DeepSpeedCPUAdagrad": "adagrad", "DeepSpeedCPULion": "lion"}
 _LOST_IN_A_SWAP = ("amsgrad", "maximize", "lr_decay", "initial_accumulator_value")
-_PRECISION = ("master_weights", "stochastic_rounding")
+_PRECISION = ("master_weights", "stochastic_rounding", "state_bits")
 # Other classes that compute the same as one of those, and whether they decouple the decay unless a group says so.
 _KNOWN = {
     "torch.optim.adam.Adam": ("adam", False),
@@ -119,10 +119,15 @@ def _check_flattened(optimizer: Any, groups: list[dict[str, Any]]) -> None:
             f"opforge: {type(optimizer).__name__} needs the norm of each parameter, but with ZeRO or its bf16 "
             "optimizer DeepSpeed joins the parameters into flat partitions"
         )
+    if any(group.get("state_bits") == 8 for group in groups):
+        raise ValueError(
+            "opforge: state_bits=8 cannot be used with ZeRO or DeepSpeed's bf16 optimizer, which keep float32 "
+            "weights, and partition and save the state themselves"
+        )
     if groups[0]["opforge_rule"] == "adagrad" and any(name in optimizer.defaults for name in _PRECISION):
         raise ValueError(
             "opforge: ZeRO replaces every Adagrad with torch's, and keeps float32 master weights itself. "
-            "Remove master_weights and stochastic_rounding"
+            "Remove master_weights and stochastic_rounding, and any state_bits"
         )
 
 

@@ -10,18 +10,19 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from opforge.host import free_memory
-from opforge.optim.offload import streams
+from opforge.optim.offload import buckets, streams
 from opforge.optim.offload.batch import check_layout, in_layout_of
 from opforge.optim.offload.gradients.placeholder import OffloadedGradient
 from opforge.optim.offload.gradients.transfer import GradientBuffer, GradientOffloader
+from opforge.optim.offload.pipeline import Pipelines
 from opforge.tensors import has_address
 
 
 class GradientHooks:
     """The hooks refer to this weakly, so gradients stay on the GPU again once the optimizer is gone."""
 
-    def __init__(self, state_bytes: Callable[[set[Tensor]], int]) -> None:
-        self._state_bytes = state_bytes
+    def __init__(self, state_bytes: Callable[[set[Tensor]], int], pipelines: Pipelines) -> None:
+        self._state_bytes, self._pipelines = state_bytes, pipelines
         self._handles: dict[Tensor, RemovableHandle] = {}
         self._offloaders: dict[torch.device, GradientOffloader | None] = {}
         weakref.finalize(self, _remove, self._handles).atexit = False
@@ -52,8 +53,10 @@ class GradientHooks:
         params = [each for each in alike if each is first or (each.requires_grad and not offloader.buffer(each, dtype))]
         for param in params:
             check_layout(param)
-        needed = sum(map(Tensor.numel, params)) * dtype.itemsize + self._state_bytes(set(params))
+        elements = sum(map(Tensor.numel, params))
+        needed = elements * dtype.itemsize + self._state_bytes(set(params))
         free_memory.require(needed, "offload_gradients, with the state that the step will make,")
+        self._pipelines[offloader.gpu].reserve_host(min(buckets.size_for(elements), elements), [first.dtype])
         return offloader.allocate(params, dtype)[first]
 
 
