@@ -208,6 +208,21 @@ def measure(name):
     )
 
 
+def link_rates():
+    """GB/s in each direction, of copies that go one way and of copies that go both ways at once."""
+    host = [torch.empty(1 << 30, dtype=torch.uint8, pin_memory=True) for _ in range(2)]
+    up, down = ((host[0].cuda(), host[0], torch.cuda.Stream()), (host[1], host[1].cuda(), torch.cuda.Stream()))
+
+    def copy(directions):
+        for target, source, stream in directions:
+            with torch.cuda.stream(stream):
+                target.copy_(source, non_blocking=True)
+
+    cases = {"to the GPU": [up], "to the host": [down], "both": [up, down]}
+    times = {name: [seconds(functools.partial(copy, each)) for _ in range(5)] for name, each in cases.items()}
+    return {name: round(2**30 / statistics.median(own) / 1e9, 1) for name, own in times.items()}
+
+
 def contend(name, folder):
     get_ready(name, folder)
     (folder / f"{name}.ready").touch()
@@ -243,6 +258,7 @@ def main():
     machine = {
         "GPU": torch.cuda.get_device_name(),
         "cores": torch.get_num_threads(),
+        "link GB/s": link_rates(),
         "versions": {name: version(name) for name in ("torch", "transformers", "deepspeed", "torchao")},
     }
     results = {}

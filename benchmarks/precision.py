@@ -22,7 +22,7 @@ MODEL = "EleutherAI/pythia-14m"
 TASKS = {"fine-tuned": 1e-5, "from scratch": 1e-3}
 """Their rates. The second starts from random weights of the same shapes."""
 STEPS, WARM_UP, EVERY = 1000, 50, 50
-LENGTH, BATCH, HELD_OUT = 256, 16, 128
+LENGTH, BATCH, HELD_OUT = 256, 8, 128
 
 
 def bitsandbytes_adamw(params, **settings):
@@ -40,19 +40,24 @@ def flashoptim_adamw(params, **settings):
 RUNS = {
     "float32": (torch.float32, torch.optim.AdamW, {}),
     "float32, another seed": (torch.float32, torch.optim.AdamW, {}),
+    "float32, state_bits=8": (torch.float32, AdamW, {"state_bits": 8}),
     "master_weights": (torch.bfloat16, AdamW, {"master_weights": True}),
+    "master_weights, another seed": (torch.bfloat16, AdamW, {"master_weights": True}),
     "stochastic_rounding": (torch.bfloat16, AdamW, {"stochastic_rounding": True}),
     "state_bits=8": (torch.bfloat16, AdamW, {"state_bits": 8}),
     "state_bits=8, stochastic_rounding": (torch.bfloat16, AdamW, {"state_bits": 8, "stochastic_rounding": True}),
     "plain bfloat16": (torch.bfloat16, AdamW, {}),
-    "bitsandbytes": (torch.bfloat16, bitsandbytes_adamw, {}),
     "flashoptim": (torch.bfloat16, flashoptim_adamw, {}),
+    # Last, because it waits for the GPU after each tensor, which is slow while other runs share it.
+    "bitsandbytes": (torch.bfloat16, bitsandbytes_adamw, {}),
 }
 
 
 def tokenized(model):
     """Rows in a random order. Whole files are held out, and come first."""
-    paths = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    library = Path(sysconfig.get_path("stdlib"))
+    in_packages = (path for path in library.glob("*/*.py") if path.parent.name not in ("test", "site-packages"))
+    paths = sorted([*library.glob("*.py"), *in_packages])
     tokenizer, generator = transformers.AutoTokenizer.from_pretrained(model), torch.Generator().manual_seed(0)
 
     def rows(paths):
@@ -66,6 +71,7 @@ def tokenized(model):
 def train(task, run, model_name, data):
     """The seed chooses the order of the rows, and the random weights. All runs start from bfloat16 values."""
     warnings.filterwarnings("ignore", ".*bfloat16 moments")
+    transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)
     torch.manual_seed(int("another seed" in run))
     (dtype, make, options), (held_out, rows) = RUNS[run], (each.cuda() for each in torch.load(data))
@@ -95,17 +101,20 @@ def train(task, run, model_name, data):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL, help=f"a folder that holds {MODEL}, if the Hub is out of reach")
-    parser.add_argument("--processes", type=int, default=len(RUNS), help="runs at a time, each with 5 GB of the GPU")
+    parser.add_argument("--only", nargs="+", choices=RUNS, default=list(RUNS), help="the other runs' results are kept")
+    parser.add_argument("--processes", type=int, default=6, help="runs at a time, each with 5 GB of the GPU")
     parser.add_argument("--output", type=Path, default=Path(__file__).parent / "results" / "precision.json")
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this needs a GPU")
     versions = {name: version(name) for name in ("torch", "transformers", "bitsandbytes", "flashoptim")}
-    results = {"machine": {"hardware": torch.cuda.get_device_name(), "versions": versions}, "tasks": {}}
+    saved = json.loads(arguments.output.read_text()) if arguments.output.exists() else {}
+    results = {"versions": versions, "tasks": saved["tasks"] if saved.get("versions") == versions else {}}
     pool = ProcessPoolExecutor(arguments.processes, multiprocessing.get_context("spawn"))
     with TemporaryDirectory() as folder, pool:
         torch.save(tokenized(arguments.model), data := Path(folder, "rows.pt"))
-        jobs = {(task, run): pool.submit(train, task, run, arguments.model, data) for task in TASKS for run in RUNS}
+        pairs = [(task, run) for run in arguments.only for task in TASKS]
+        jobs = {pair: pool.submit(train, *pair, arguments.model, data) for pair in pairs}
         for (task, run), job in jobs.items():
             losses = results["tasks"].setdefault(task, {})[run] = job.result()
             print(f"{task}, {run}: {losses[0]} to {losses[STEPS]}", flush=True)

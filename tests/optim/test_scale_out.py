@@ -122,10 +122,12 @@ def test_the_trainer_under_zero_offload(accelerator, tmp_path):
         assert results[name]["from torch"] < 1e-6, results[name]
     assert results["config"]["op"] == results["AdamW"]["op"] == "opforge.ops.cpu_adam"
     assert "master_weights has no effect" in results["master_weights"]["warnings"]
+    assert "state_bits has no effect" in results["state_bits"]["warnings"]
     assert "replaced" not in results["torch's AdamW"]["warnings"] + results["config"]["warnings"]
     assert results["torch's SGD"]["warnings"].count("accelerate has replaced SGD with DeepSpeedCPUAdam") == 1
     for name, message in {
         "offload": '"offload_optimizer"',
+        "kept state_bits": "state_bits=8 cannot be used with ZeRO",
         "Lion": "would drop the lion update",
         "maximize": "would drop maximize",
         "decoupled": "would drop decoupled_weight_decay=True",

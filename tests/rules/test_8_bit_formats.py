@@ -130,3 +130,14 @@ def test_a_stale_remainder_leaves_every_weight_as_it_was_loaded(dtype, remainder
     assert_same(masters.to(dtype), weights)
     assert not masters[weights == 0].any()
     assert_same(round_trip(Remainder(dtype), "param", masters, torch.zeros(1 << 16), backend)[0]["param"], weights)
+
+
+def test_a_piece_of_a_tensor_counts_its_elements_past_2_to_the_32(each_schedule):
+    def rule(low, high, first_low, first_high):
+        return dict(zip(("low", "high"), precision.index_from((word(first_low), word(first_high))), strict=True))
+
+    signature = Signature(("low", "high"), scalars=("first_low", "first_high"), codes=("low", "high"))
+    low, high = torch.zeros(2, 100, dtype=torch.uint8, device=each_schedule)
+    CallSite().prepare(trace("index", rule, signature), [low, high])((2**32 - 40, 3))
+    exact = torch.arange(100) + (4 << 32) - 40
+    assert_same([low, high], [(exact % 256).byte(), (exact >> 32).byte()])

@@ -139,6 +139,8 @@ def under_deepspeed():
         "master_weights": offloaded(ours(master_weights=True), adamw),
         "kept SGD": offloaded(functools.partial(optim.SGD, **SGD), sgd, zero_force_ds_cpu_optimizer=False),
         "offload": offloaded(ours(offload="cpu"), zero_force_ds_cpu_optimizer=False),
+        "state_bits": offloaded(ours(state_bits=8), adamw),
+        "kept state_bits": offloaded(ours(state_bits=8), zero_force_ds_cpu_optimizer=False),
         "Lion": offloaded(functools.partial(optim.Lion)),
         "maximize": offloaded(ours(maximize=True)),
         "decoupled": offloaded(functools.partial(optim.Adam, decoupled_weight_decay=True)),

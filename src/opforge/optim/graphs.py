@@ -69,7 +69,7 @@ def _step(variant: Variant, counts: bool, **old: Value) -> Mapping[str, Value | 
     if "grad_factor" in old:
         inputs["grad"] = inputs["grad"] * inputs.pop("grad_factor")
     noise = _noise(state, inputs) if state.uses_noise else iter(())
-    skip = inputs.pop("skip", None)
+    skip = inputs.pop("skip") != 0 if "skip" in inputs else None
     if "step" not in inspect.signature(rule).parameters:
         del inputs["step"]
 
@@ -85,7 +85,7 @@ def _step(variant: Variant, counts: bool, **old: Value) -> Mapping[str, Value | 
     if counts:
         new["step"] = step
     # After encoding, so that a skipped step keeps what is stored even where encoding it again would change it.
-    return new if skip is None else {name: where(skip != 0, old[name], value) for name, value in new.items()}
+    return new if skip is None else {name: where(skip, old[name], value) for name, value in new.items()}
 
 
 def _noise(state: StateSpec, inputs: dict[str, Value]) -> Iterator[Value]:

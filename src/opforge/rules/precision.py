@@ -12,6 +12,7 @@ from opforge.compiler.language.vocabulary import Value, bits_of, from_bits, roun
 Index = tuple[Value, Value]
 """The low and high words of an element's place in its tensor's memory."""
 
+_SMALLEST_NORMAL_BITS = {torch.bfloat16: 1 << 23, torch.float16: (127 - 14) << 23}
 _REMAINDER_UNIT = {torch.bfloat16: 1 << 8, torch.float16: 1 << 5}
 """What a remainder of 1 adds to a float32's bits: a 256th of the gap between 16-bit weights."""
 
@@ -22,7 +23,9 @@ def current_master(master: Value, param: Value, dtype: torch.dtype) -> Value:
 
 
 def _has_remainder(weight: Value, dtype: torch.dtype) -> Value:
-    return (abs(weight) > torch.finfo(dtype).smallest_normal) & v.is_finite(weight)
+    """Whether it is finite and larger than the smallest normal number, in one comparison. Doubling drops the sign."""
+    least = 2 * (_SMALLEST_NORMAL_BITS[dtype] + 1)
+    return bits_of(weight) * 2 - least < 2 * 0x7F800000 - least
 
 
 def joined(weight: Value, remainder: Value, dtype: torch.dtype) -> Value:

@@ -10,6 +10,7 @@ from support.numerics import assert_same, parameters, snapshot, step_together, t
 from opforge import optim
 from opforge.compiler.runtime import driver
 from opforge.host import cgroups, free_memory
+from opforge.optim.offload import _warn_about_gpu_memory, buckets
 from opforge.storage import pinning
 
 MIB = 2**20
@@ -73,6 +74,40 @@ def test_memory_that_cannot_be_pinned_is_used_with_a_warning(monkeypatch, caplog
     assert "not pinned" in caplog.text
 
 
+def test_where_little_can_be_pinned_the_transfer_buffers_are(offload, monkeypatch):
+    gpu, blocks = gpus.Simulated().install(monkeypatch), []
+    monkeypatch.setattr(buckets, "size_for", lambda elements: 1024)
+
+    def allocate(size):
+        blocks.append(block := pinning.HostBlock(size))
+        block.is_pinned = sum(each.size for each in blocks) <= 4 * 1024 * 4
+        return block
+
+    gpu.allocate, stepped = allocate, gpus.count_elements(monkeypatch)
+    params = parameters("cpu", torch.bfloat16, [(5000,), (33, 257)])
+    plain = optim.AdamW(twins(params), state_bits=8, max_grad_norm=1.0)
+    offloaded = optim.AdamW(params, state_bits=8, max_grad_norm=1.0, **offload)
+    for optimizer in (offloaded, plain):
+        optimizer.zero_grad()
+        sum(param.sin().sum() for param in optimizer.param_groups[0]["params"]).backward()
+        optimizer.step()
+    assert [block.is_pinned for block in blocks] == [True, *[False] * (1 + offload["offload_gradients"])]
+    assert offloaded._offload._pipelines[gpu]._host_block is blocks[0]
+    assert stepped["gpu"] == 0
+    assert_same(snapshot(offloaded), snapshot(plain))
+
+
+@pytest.mark.parametrize(("stochastic", "limit"), [(False, 3.6), (True, 2.6)])
+def test_the_host_memory_of_8_bit_state(offload, stochastic, limit, monkeypatch):
+    gpu = gpus.Simulated().install(monkeypatch)
+    monkeypatch.setattr(buckets, "size_for", lambda elements: elements // 64)
+    params = [torch.nn.Parameter(torch.ones(MIB // 4, dtype=torch.bfloat16)) for _ in range(4)]
+    optimizer = optim.AdamW(params, state_bits=8, stochastic_rounding=stochastic, max_grad_norm=1.0, **offload)
+    sum(param.sum() for param in params).backward()
+    optimizer.step()
+    assert sum(gpu.allocated) < (limit + 2 * offload["offload_gradients"]) * MIB
+
+
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_pinned_memory_is_released_and_stays_out_of_forks():
@@ -90,9 +125,10 @@ def test_pinned_memory_is_released_and_stays_out_of_forks():
 
 
 @pytest.mark.gpu
-def test_the_gpu_holds_a_small_part_of_the_state_at_most():
+@pytest.mark.parametrize("bits", [None, 8])
+def test_the_gpu_holds_a_small_part_of_the_state_at_most(bits):
     params = parameters("cuda", torch.bfloat16, [(MIB,)] * 100)
-    optimizer, resumed = (optim.AdamW(params, offload="cpu", max_grad_norm=1.0) for _ in range(2))
+    optimizer, resumed = (optim.AdamW(params, offload="cpu", max_grad_norm=1.0, state_bits=bits) for _ in range(2))
     assert gpus.peak_of(optimizer.step) < 100 * MIB
     assert gpus.peak_of(lambda: resumed.load_state_dict(optimizer.state_dict())) == 0
     assert gpus.peak_of(resumed.step) < 100 * MIB
@@ -113,9 +149,11 @@ def test_backward_holds_a_small_part_of_the_gradients_at_most():
 
 
 @pytest.mark.gpu
-def test_a_full_gpu_leaves_the_step_to_the_cores(caplog, monkeypatch):
+@pytest.mark.parametrize("bits", [32, 8])
+def test_a_full_gpu_leaves_the_step_to_the_cores(bits, caplog, monkeypatch):
+    _warn_about_gpu_memory.cache_clear()
     params = parameters("cuda", torch.bfloat16, [(MIB,)] * 20)
-    offloaded, plain = optim.AdamW(params, offload="cpu"), optim.AdamW(twins(params), master_weights=True)
+    offloaded, plain = optim.AdamW(params, offload="cpu", state_bits=bits), optim.AdamW(twins(params), state_bits=bits)
     step_together(offloaded, plain)
     stepped = gpus.count_elements(monkeypatch)
     torch.cuda.empty_cache()

@@ -28,11 +28,7 @@ class Run(NamedTuple):
     width: int
     values: Values
     mask: Register | None = None
-    """Which lanes count: one condition for the whole run, or one for each lane."""
-
-    @property
-    def is_partial(self) -> bool:
-        return self.mask is not None and self.mask.type != "i1"
+    """Whether the run counts, if it may lie beyond its group's end."""
 
 
 class Sweep(NamedTuple):
@@ -126,18 +122,18 @@ class Group:
             for each in terms:
                 self._accumulate(reduce, total, each)
         for run in runs if phase == self.graph.passes - 1 else ():
-            with f.when(run.mask) if run.mask and not run.is_partial else contextlib.nullcontext():
+            with f.when(run.mask) if run.mask else contextlib.nullcontext():
                 self._store(self.graph.stores_at(Level.ELEMENT), run)
 
     def _terms(self, reduce: Node, run: Run) -> Register:
         [terms] = self._evaluate(reduce.args, self._readable(run))
-        if run.mask and (run.is_partial or not REDUCERS[reduce.detail].is_exact):
+        if run.mask and not REDUCERS[reduce.detail].is_exact:
             return self.f.select(run.mask, terms, lowering.identity(reduce, "float", run.width))
         return terms
 
     def _readable(self, run: Run) -> Run:
         """A run that may lie beyond its group's end reads the last one again."""
-        if run.mask and not run.is_partial:
+        if run.mask:
             return run._replace(start=self.f.least(run.start, self.f.op("sub", self._size, run.width)))
         return run
 
@@ -155,7 +151,7 @@ class Group:
 
     def _in_pairs(self, run: Run) -> bool:
         """If so, the first half of the lanes has the even elements and the second half the odd ones."""
-        return run.width >= 4 and not run.is_partial and moves_pairs(self.graph)
+        return run.width >= 4 and moves_pairs(self.graph)
 
     def _count_from(self, first: Register, run: Run) -> Register:
         order = [*range(0, run.width, 2), *range(1, run.width, 2)] if self._in_pairs(run) else range(run.width)
@@ -194,26 +190,24 @@ class Group:
         cells_from = bytes_of(self._size)
         start = f.op("mul", row, f.op("add", cells_from, layout.row_bytes(0)))
         if part.cell is None:
-            inside, step = bytes_of(run.start), (1 if run.is_partial else run.width) * layout.element_bits // 8
+            inside, step = bytes_of(run.start), run.width * layout.element_bits // 8
         else:
             inside, step = f.op("add", cells_from, layout.cell_offset(0, part.cell)), layout.cell_dtype.itemsize
         pointer = f.offset(f.offset(self._addresses[part.tensor], "i8", start), "i8", inside)
         return pointer, math.gcd(self._alignments[part.tensor], step)
 
-    def _unit(self, format: Packed, run: Run, align: int) -> int:
-        return format.bits if run.is_partial else min(8 * align, self.machine.widest_unit)
+    def _unit(self, align: int) -> int:
+        return min(8 * align, self.machine.widest_unit)
 
     def _load(self, part: Part, row: Register, run: Run) -> Register:
         f, format = self.f, self.graph.format_of(part)
         pointer, align = self._locate(part, row, run)
 
         def read(element: str, count: int) -> Register:
-            if run.mask and run.is_partial:
-                return f.load_lanes(vector(element, count), pointer, align, run.mask)
             return f.load(vector(element, count), pointer, align)
 
         if isinstance(format, Packed):
-            unit = self._unit(format, run, align)
+            unit = self._unit(align)
             return formats.unpack(f, read(f"i{unit}", run.width * bits_in(format) // unit), format)
         if self._in_pairs(run):
             return formats.decode_pairs(f, read("i32", run.width // 2))
@@ -230,11 +224,7 @@ class Group:
     def _store(self, stores: list[Store], run: Run) -> None:
         for store, value in zip(stores, self._evaluate([store.value for store in stores], run), strict=True):
             pointer, align = self._locate(store.part, self._row(store.row), run)
-            stored = self._encode(store, value, run, align)
-            if run.mask and run.is_partial:
-                self.f.store_lanes(stored, pointer, align, run.mask)
-            else:
-                self.f.store(stored, pointer, align)
+            self.f.store(self._encode(store, value, run, align), pointer, align)
 
     def _is_bfloat16(self, node: Node) -> bool:
         """Whether the value needs no rounding."""
@@ -245,7 +235,7 @@ class Group:
     def _encode(self, store: Store, value: Register, run: Run, align: int) -> Register:
         f, format = self.f, self.graph.format_of(store.part)
         if isinstance(format, Packed):
-            return formats.pack(f, value, format, self._unit(format, run, align))
+            return formats.pack(f, value, format, self._unit(align))
         if format == torch.bfloat16 and self._is_bfloat16(store.value):
             bits = f.cast("bitcast", value, "i32")
             return formats.join_pairs(f, bits) if self._in_pairs(run) else formats.upper_half(f, bits)

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from opforge.compiler.codegen import lowering
 from opforge.compiler.codegen.formats import Machine
 from opforge.compiler.codegen.gpu_schedules import Block, Schedule
-from opforge.compiler.codegen.ir import NULL, Module, Register, constant, i64, pointer_to
+from opforge.compiler.codegen.ir import FALSE, NULL, Module, Register, constant, i64, pointer_to
 from opforge.compiler.codegen.job import Entry, Job, Offsets, word_at
 from opforge.compiler.codegen.lowering import Values
 from opforge.compiler.codegen.warps import across_team, special
@@ -27,6 +27,8 @@ PARAMETER_WORDS = 512
 """What a launch's parameters can hold. The host's job is followed by this much, which the driver may read."""
 
 _FOLD_THREADS = 256
+_REGISTERS = 1 << 16
+"""Those of a multiprocessor."""
 _MOST_ENTRIES_PER_PREPARE = 128
 _JOB = Register("ptr", "%job")
 
@@ -80,7 +82,9 @@ def generate(program: Program, machine: Machine) -> str:
         with module.function("ptx_kernel void @work", job, attributes="convergent") as f:
             _emit_work(program, Job(f, _JOB, graph, machine))
         # Without this the driver may take more registers than a block of this size can have, and refuse to launch it.
-        module.add(f'!nvvm.annotations = !{{!0}}\n!0 = !{{ptr @work, !"maxntidx", i32 {program.schedule.threads}}}')
+        threads, registers = program.schedule.threads, program.schedule.most_registers
+        blocks = f', !"minctasm", i32 {_REGISTERS // (threads * registers)}' if registers else ""
+        module.add(f'!nvvm.annotations = !{{!0}}\n!0 = !{{ptr @work, !"maxntidx", i32 {threads}{blocks}}}')
     if "fold" in program.kernels:
         with module.function("ptx_kernel void @fold", job, attributes="convergent") as f:
             _emit_fold(program, Job(f, _JOB, graph, machine))
@@ -135,7 +139,10 @@ def _emit_work(program: Program, job: Job) -> None:
     for node, slot in _kept_slots(program, job, entry.pointer).items():
         kept = f.load("float" if node.kind == "real" else "i32", slot)
         broadcast[node] = f.op("icmp ne", kept, 0) if node.kind == "bool" else kept
-    Block(entry, broadcast, block, program.schedule, program.alignments).emit()
+    # A branch frees the registers in which each thread would hold the old values until it stores.
+    is_idle = broadcast[idle] if (idle := job.graph.idle_when) else FALSE
+    with f.when(f.op("xor", is_idle, 1)):
+        Block(entry, broadcast | ({idle: FALSE} if idle else {}), block, program.schedule, program.alignments).emit()
 
 
 def _emit_fold(program: Program, job: Job) -> None:

@@ -16,7 +16,7 @@ from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from opforge.compiler.codegen.emitter import Group, Run, Sweep
-from opforge.compiler.codegen.ir import FALSE, TRUE, Register, constants, i64
+from opforge.compiler.codegen.ir import FALSE, TRUE, Register, i64
 from opforge.compiler.codegen.job import Entry
 from opforge.compiler.codegen.lowering import Values
 from opforge.compiler.codegen.warps import across_team, special
@@ -28,6 +28,12 @@ _THREADS, _ELEMENTWISE_THREADS = 128, 256
 _SPREAD_RUNS, _TEAM_RUNS = 2, 4
 _SMALLEST_TEAM, _LARGEST_TEAM = 4, 512
 _WIDEST_RUN = 8
+_SHORT_GROUP = 256
+_SHORT_GROUP_TUNING = 8, 16, 72
+"""For many entries in short groups, as 8-bit state has them: a thread's elements, its repeats and its registers.
+
+Such rules have much arithmetic, so they gain more from many threads than from many loads in each.
+"""
 _RUNS_AND_REPEATS = {1: (4, 2), 2: (1, 2), 3: (1, 1), 4: (1, 1)}
 """For elementwise rules, by the number of tensors that they read.
 
@@ -45,6 +51,10 @@ class Schedule(NamedTuple):
     """The threads that share a group."""
     group_size: int = 0
     """Unless it is an argument."""
+    repeats: int = 1
+    """How many groups a team takes, one after the other."""
+    most_registers: int = 0
+    """For each thread, unless that is left to the driver."""
 
     @property
     def threads(self) -> int:
@@ -53,7 +63,7 @@ class Schedule(NamedTuple):
     def block_size(self, group_size: int) -> int:
         if self.name == "spread":
             return self.width * self.runs * self.threads
-        return (self.group_size or group_size) * (self.threads // self.team)
+        return (self.group_size or group_size) * (self.threads // self.team) * self.repeats
 
     def reciprocal(self, group_size: int) -> int:
         """Of a group's number of runs, with 63 bits after the point."""
@@ -72,6 +82,10 @@ def choose(graph: Graph, size: int) -> Schedule:
     if not graph.reduces and not fixed:
         return Schedule("spread", width, _SPREAD_RUNS, 1)
     runs = size // width
+    if 0 < fixed <= _SHORT_GROUP:
+        # Such a team is within a warp, so its rounds need no barrier between them.
+        held, repeats, registers = _SHORT_GROUP_TUNING
+        return Schedule("team", width, held // width, fixed // held, fixed, repeats, registers)
     team = _power_of_two(max(-(-runs // _TEAM_RUNS), min(runs, _SMALLEST_TEAM)))
     if team > _LARGEST_TEAM:
         return Schedule("streamed", width, _TEAM_RUNS, _LARGEST_TEAM, fixed)
@@ -142,36 +156,54 @@ class Block:
             emit([locate(index)])
 
     def _team(self) -> None:
-        f, (_, width, runs, team, _), threads = self.f, self._schedule, self._schedule.threads
-        number = f.op("udiv", f.op("add", f.op("mul", self._number, threads), self._thread), team)
-        member = f.op("urem", self._thread, team)
+        """In a *round*, each of the block's teams takes one group."""
+        f, (_, width, runs, team, fixed, repeats, _), threads = self.f, self._schedule, self._schedule.threads
+        member, elements = f.op("urem", self._thread, team), self._entry.field("size")
         starts = [f.op("mul", f.op("add", member, n * team), width) for n in range(runs)]
-        elements = self._entry.field("size")
-        groups = f.divide_up(elements, self._size) if self.graph.is_ragged else self.job.field("groups")
-        # Threads beyond the last group read it again and write nothing, because they must reach the barrier.
-        existing, is_real = f.least(number, f.op("sub", groups, 1)), f.op("icmp slt", number, groups)
+        groups = f.divide_up(elements, self._size) if fixed else self.job.field("groups")
 
-        def emit(held: list[Run]) -> None:
-            group = self._group(existing)
-            for run in held:
-                group.fetch(run)
-            group.emit([_held(held)], self._across)
+        def number_in(round: Register) -> Register:
+            return f.op("udiv", f.op("add", f.op("mul", round, threads), self._thread), team)
+
+        def existing(number: Register) -> tuple[Group, Register]:
+            """Threads beyond the last group read it again and write nothing, because they must reach the barrier."""
+            return self._group(f.least(number, f.op("sub", groups, 1))), f.op("icmp slt", number, groups)
+
+        def emit(group: Group, is_real: Register, sweep: Sweep) -> None:
+            group.emit([sweep], self._across)
             self._store_cells(group, f.op("and", is_real, f.op("icmp eq", member, 0)))
 
-        if not self.graph.is_ragged:
-            emit([Run(start, width, {}, f.all(is_real, f.op("icmp slt", start, self._size))) for start in starts])
+        def emit_held(group: Group, is_real: Register, held: list[Run]) -> None:
+            for run in held:
+                group.fetch(run)
+            emit(group, is_real, _held(held))
+
+        if not fixed:
+            group, is_real = existing(number_in(self._number))
+            emit_held(
+                group, is_real, [Run(s, width, {}, f.all(is_real, f.op("icmp slt", s, self._size))) for s in starts]
+            )
             return
-        block_end = f.op("mul", f.op("add", self._number, 1), self._schedule.block_size(0))
-        is_whole = f.op("and", self._is_aligned(), f.op("icmp sle", block_end, elements))
-        with f.when(is_whole):
-            emit([Run(start, width, {}) for start in starts])
-        with f.when(f.op("xor", is_whole, 1)):
-            left = [f.splat(f.cast("trunc", f.op("sub", self._length(number), s), "i32"), width) for s in starts]
-            masks = [f.op("icmp slt", constants(range(width)), count) for count in left]
-            emit([Run(start, width, {}, mask) for start, mask in zip(starts, masks, strict=True)])
+        first, per_round = f.op("mul", self._number, repeats), fixed * threads // team
+        end = f.least(f.op("add", first, repeats), f.divide_up(elements, per_round))
+        whole = f.select(self._is_aligned(), f.least(end, f.op("udiv", elements, per_round)), first)
+        with f.loop(first, whole) as round:
+            emit_held(self._group(number_in(round)), TRUE, [Run(start, width, {}) for start in starts])
+        with f.loop(whole, end) as round:
+            length = self._length(number := number_in(round))
+            emit(*existing(number), Sweep(functools.partial(self._one_by_one, starts[0], length)))
+
+    def _one_by_one(self, start: Register, end: Register) -> Iterator[list[Run]]:
+        """A thread's elements in the order of its runs, so that a sum does not depend on alignment."""
+        f, width = self.f, self._schedule.width
+        with (
+            f.loop(start, end, self._schedule.team * width) as first,
+            f.loop(first, f.least(f.op("add", first, width), end)) as element,
+        ):
+            yield [Run(element, 1, {})]
 
     def _streamed(self) -> None:
-        f, (_, width, runs, team, fixed), group = self.f, self._schedule, self._group(self._number)
+        f, (_, width, runs, team, fixed, *_), group = self.f, self._schedule, self._group(self._number)
         length, narrow = self._length(self._number), 1 if self.graph.is_ragged else width
         own, stride = f.op("mul", self._thread, width), team * width
         # Whole, aligned tiles take wide accesses.
@@ -186,21 +218,14 @@ class Block:
             with f.loop(f.op("add", whole, f.op("mul", self._thread, narrow)), length, team * narrow) as start:
                 yield [Run(start, narrow, {})]
 
-        def rest_in_order() -> Iterator[list[Run]]:
-            """The same elements in the same order as `tiles`, so that a sum does not depend on alignment."""
-            with (
-                f.loop(f.op("add", whole, own), length, stride) as first,
-                f.loop(first, f.least(f.op("add", first, width), length)) as start,
-            ):
-                yield [Run(start, 1, {})]
-
         def batches() -> Iterator[list[Run]]:
             # In a branch of its own, the usual case keeps no register for the others.
             with f.when(is_all_tiles):
                 yield from tiles(self._size) if fixed else ()
             with f.when(f.op("xor", is_all_tiles, 1)):
                 yield from tiles(whole) if fixed != stride * runs else ()
-                yield from rest_in_order() if self.graph.reduces and narrow < width else rest()
+                is_ordered = self.graph.reduces and narrow < width
+                yield from self._one_by_one(f.op("add", whole, own), length) if is_ordered else rest()
 
         group.emit([Sweep(batches)], self._across)
         self._store_cells(group, f.op("icmp eq", self._thread, 0))

@@ -55,8 +55,6 @@ def pointer_to(address: int) -> str:
 
 def _suffix(type: str) -> str:
     """A type as it appears in an intrinsic's name."""
-    if type.startswith("ptr"):
-        return "p" + ("".join(filter(str.isdigit, type)) or "0")
     element, width = element_of(type), width_of(type)
     return f"v{width}" * (width > 1) + {"float": "f32", "double": "f64"}.get(element, element)
 
@@ -182,15 +180,6 @@ class Function:
 
     def store(self, value: Register, pointer: Register, align: int | None = None) -> None:
         self.do(f"store {value}, {pointer}" + (f", align {align}" if align else ""))
-
-    def load_lanes(self, type: str, pointer: Register, align: int, mask: Register) -> Register:
-        """Touch only the memory of the mask's lanes; the others read as 0."""
-        name = f"@llvm.masked.load.{_suffix(type)}.{_suffix(pointer.type)}"
-        return self.call(type, name, pointer, constant("i32", align), mask, Register(type, "zeroinitializer"))
-
-    def store_lanes(self, value: Register, pointer: Register, align: int, mask: Register) -> None:
-        name = f"@llvm.masked.store.{_suffix(value.type)}.{_suffix(pointer.type)}"
-        self.call("void", name, value, pointer, constant("i32", align), mask)
 
     def prefetch(self, pointer: Register) -> None:
         """This never faults, whatever the address."""

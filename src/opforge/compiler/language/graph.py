@@ -149,6 +149,16 @@ class Graph:
         return [node for node in shared if node.level == Level.ELEMENT and node.kind == "real" and node.op != "load"]
 
     @cached_property
+    def idle_when(self) -> Node | None:
+        """A condition of the entry under which every store of its groups writes back what was there."""
+        conditions = set[Node | None]()
+        for part, row, value in (*self.stores_at(Level.ELEMENT), *self.stores_at(Level.GROUP)):
+            old = value.args[1] if value.op in ("where", "word_where") else value
+            keeps = old is not value and (old.op, old.detail, old.args) == ("load", part, (row,))
+            conditions.add(value.args[0] if keeps and value.args[0].level == Level.ENTRY else None)
+        return conditions.pop() if len(conditions) == 1 and not self.reductions else None
+
+    @cached_property
     def streams(self) -> list[str]:
         """The tensors whose elements are read or written in order."""
         parts = [*(node.detail for node in self.nodes if node.op == "load"), *(store.part for store in self.stores)]

@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import math
 import sys
-import weakref
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
+from torch import Tensor
 
 from opforge.plugin import chosen_optimizer, optimizer_choice
 from opforge.plugin.guard.progress import say
@@ -18,10 +18,17 @@ from opforge.plugin.patches import accelerator, engine
 
 _served: set[int] = set()
 """The ids of the training arguments for which our optimizer was handed out."""
+_has_explained: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
+"""For each Trainer that was made with the variable set: whether it has said that it uses another optimizer."""
+_awaited_norms: WeakKeyDictionary[Any, list[Tensor]] = WeakKeyDictionary()
+"""By optimizer."""
 
 
 def patch(module: ModuleType) -> None:
-    trainer = module.Trainer
+    # Without accelerate, the Trainer refuses to start.
+    if not hasattr(module, "Accelerator"):
+        return
+    trainer, original_clip = module.Trainer, module.Accelerator.clip_grad_norm_
     original_init, original_choice = trainer.__init__, trainer.get_optimizer_cls_and_kwargs
 
     @functools.wraps(original_init)
@@ -31,7 +38,7 @@ def patch(module: ModuleType) -> None:
         original_init(self, *args, **kwargs)
         if text:
             _served.discard(id(self.args))
-            self.accelerator.clip_grad_norm_ = _ClippingInTheStep(self)
+            _has_explained[self] = False
 
     # Trainers that group the parameters themselves call this too.
     @functools.wraps(original_choice)
@@ -40,6 +47,14 @@ def patch(module: ModuleType) -> None:
             return _class_and_keywords(text, args)
         return original_choice(args, *others, **kwargs)
 
+    @functools.wraps(original_clip)
+    def clip(self: Any, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
+        for own in (each for each in _has_explained if each.accelerator is self):
+            if (norm := _leave_clipping_to_the_step(own, max_norm, norm_type)) is not None:
+                return norm
+        return original_clip(self, parameters, max_norm, norm_type)
+
+    module.Accelerator.clip_grad_norm_ = clip
     trainer.__init__, trainer.get_optimizer_cls_and_kwargs = init, staticmethod(choose)
 
 
@@ -71,41 +86,29 @@ def _limit(args: Any) -> float:
     return float(args.max_grad_norm) if (args.max_grad_norm or 0) > 0 else math.inf
 
 
-class _ClippingInTheStep:
-    """Stands in for one accelerator's `clip_grad_norm_`, which the Trainer calls just before each step.
+def _leave_clipping_to_the_step(trainer: Any, max_norm: float, norm_type: float) -> Tensor | None:
+    """The Trainer clips just before each step, and reads the norm only when it logs. So the step can fill that in.
 
-    The Trainer reads the norm only when it logs, after the step. So it gets a tensor that the step fills in.
+    Returns None if accelerate is to clip.
     """
-
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
-        self._original: Callable[..., Any] = trainer.accelerator.clip_grad_norm_
-        self._hooked: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._norms: list[torch.Tensor] = []
-        self._has_explained = False
-
-    def __call__(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
-        args, optimizer = self._trainer.args, accelerator.unwrapped(self._trainer.optimizer)
-        if id(args) not in _served or not engine.is_ours(optimizer):
-            self._explain()
-        elif "max_grad_norm" in optimizer.defaults and (max_norm, norm_type) == (_limit(args), 2):
-            # A checkpoint has put its own limit there, but the Trainer's has always come from its arguments.
-            for group in optimizer.param_groups:
-                group["max_grad_norm"] = _limit(args)
-            if optimizer not in self._hooked:
-                self._hooked.add(optimizer)
-                optimizer.register_step_post_hook(functools.partial(_fill_in, self._norms))
-            self._norms.append(torch.tensor(math.nan))
-            return self._norms[-1]
-        return self._original(parameters, max_norm, norm_type)
-
-    def _explain(self) -> None:
-        if not self._has_explained and self._trainer.args.should_log:
-            owner = "DeepSpeed manages the" if self._trainer.is_deepspeed_enabled else "the script has its own"
+    args, optimizer = trainer.args, accelerator.unwrapped(trainer.optimizer)
+    if id(args) not in _served or not engine.is_ours(optimizer):
+        if not _has_explained[trainer] and args.should_log:
+            owner = "DeepSpeed manages the" if trainer.is_deepspeed_enabled else "the script has its own"
             say(f"OPFORGE_OPTIMIZER is not used, because {owner} optimizer")
-        self._has_explained = True
+        _has_explained[trainer] = True
+        return None
+    if "max_grad_norm" not in optimizer.defaults or (max_norm, norm_type) != (_limit(args), 2):
+        return None
+    # A checkpoint has put its own limit there, but the Trainer's has always come from its arguments.
+    for group in optimizer.param_groups:
+        group["max_grad_norm"] = _limit(args)
+    if optimizer not in _awaited_norms:
+        optimizer.register_step_post_hook(_fill_in)
+    _awaited_norms.setdefault(optimizer, []).append(norm := torch.tensor(math.nan))
+    return norm
 
 
-def _fill_in(norms: list[torch.Tensor], optimizer: Any, *arguments: object) -> None:
-    while norms:
+def _fill_in(optimizer: Any, *arguments: object) -> None:
+    while norms := _awaited_norms[optimizer]:
         norms.pop().data = optimizer.grad_norm
