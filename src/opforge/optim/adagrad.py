@@ -7,7 +7,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from opforge.optim.base import CompiledOptimizer, Params
-from opforge.optim.options import Options, ParamGroup, is_zero
+from opforge.optim.options import Options, ParamGroup, is_8_bit, is_zero
 from opforge.optim.updates import Slot, Update
 from opforge.rules.adagrad import adagrad
 
@@ -61,3 +61,8 @@ class Adagrad(CompiledOptimizer, torch.optim.Adagrad):
         # torch's class has its state from the start, and `share_memory` counts on that.
         if not self._offload:
             self._create_state()
+
+    def share_memory(self) -> None:
+        if any(map(is_8_bit, self.param_groups)):
+            raise ValueError("state_bits=8 cannot share memory: processes that race would part codes from their scales")
+        super().share_memory()

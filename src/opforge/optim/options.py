@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, Literal, TypedDict
 
 import torch
@@ -118,7 +118,7 @@ def _check_options(group: ParamGroup) -> None:
             raise TypeError(f"{name} must be True or False, not {group[name]!r}")
     if group["master_weights"] and group["stochastic_rounding"] and not is_8_bit(group):
         raise ValueError("master_weights and stochastic_rounding are alternatives: turn on one of them")
-    if (bits := group.get("state_bits")) is not None and not (isinstance(bits, Integral) and bits in (8, 32)):
+    if (bits := group.get("state_bits")) is not None and not (isinstance(bits, int) and bits in (8, 32)):
         raise ValueError(f"state_bits must be 8, 32 or None, not {bits!r}")
     if bits == 32 and group["stochastic_rounding"]:
         raise ValueError("state_bits=32 keeps float32 master weights, so turn stochastic_rounding off beside it")

@@ -78,8 +78,8 @@ def recoded(state: State, param: Tensor, spec: StateSpec) -> State:
     for moment in moments(spec):
         keys = moment.name, moment.codes, moment.scales, moment.order
         value, codes, scales, old_order = (new.pop(key, None) for key in keys)
-        # Codes and scales mean nothing without each other.
-        has_both = codes is not None and scales is not None
+        # Codes and scales mean nothing without each other. Numbers beside them have been assigned since.
+        has_both = codes is not None and scales is not None and value is None
         if has_both and moment.is_in_blocks and old_order == order:
             new |= {moment.codes: codes, moment.scales: scales}
         elif (value := decoded(moment, codes, scales, param, old_order) if has_both else value) is not None:
@@ -95,7 +95,7 @@ def _recode_weights(state: State, param: Tensor, spec: StateSpec) -> None:
     master, remainder = beside_the_weights(param.dtype)
     old = {name: state.pop(name) for name in _other_forms(spec) & state.keys()}
     to_remainder, to_master = _weight_graphs(param.dtype)
-    if master.name in old and remainder in spec.tensors and remainder.name not in state:
+    if master.name in old and remainder in spec.tensors:
         state[remainder.name] = _run(to_remainder, remainder.dtype, param, None, {master.name: old[master.name]})
     if remainder.name in old and master in spec.tensors and master.name not in state:
         sources = {remainder.name: old[remainder.name], WEIGHTS: param}

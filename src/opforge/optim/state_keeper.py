@@ -173,10 +173,9 @@ def _conversion(
     stored: StoredTensor, value: Tensor, param: Tensor, target: Target, new_dtype: bool, new_strides: bool
 ) -> Iterator[_Change]:
     """A tensor that a kernel can use is kept, so that whoever assigned it sees it updated, as with torch."""
-    # Numbers cannot stand for codes, nor codes for numbers.
-    if value.dtype is not stored.dtype and not all(
-        d.is_floating_point or d.is_complex for d in (value.dtype, stored.dtype)
-    ):
+    if stored.holds_bits and value.dtype is not stored.dtype:
+        raise TypeError(f"the state's {stored.name} must stay {stored.dtype}, but has been converted to {value.dtype}")
+    if not (stored.holds_bits or value.is_floating_point() or value.is_complex()):
         return
     densifies = value.layout is not torch.strided and not (value.is_sparse and stored.name in target.sparse)
     if target.is_offloaded:

@@ -74,8 +74,6 @@ class StateReader:
         for slot in self._update.slots:
             plain, in_blocks = self._forms[slot]
             is_in_blocks = plain != in_blocks and any(name in state for name in in_blocks)
-            if is_in_blocks and slot.name in state:
-                raise ValueError(f"{where} has {slot.name} twice: as numbers and in 8 bits")
             if is_in_blocks or slot in self._required:
                 missing += [name for name in (in_blocks if is_in_blocks else plain) if name not in state]
         if missing:
@@ -101,7 +99,7 @@ def _check_tensor(subject: str, value: Any, stored: StoredTensor, param: Tensor)
         found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"type {type(value).__name__}"
         wanted = "its parameter has" if stored.shape is like_parameter else "must have"
         raise ValueError(f"{subject} has {found}, but {wanted} shape {tuple(shape)}")
-    if (are_scales or stored.dtype.itemsize == 1) and (value.dtype != stored.dtype or value.is_sparse):
+    if stored.holds_bits and (value.dtype != stored.dtype or value.is_sparse):
         raise ValueError(f"{subject} must be a dense tensor of {stored.dtype}, but has been converted to {value.dtype}")
     if are_scales and not value.is_meta:
         value = values_for(value.device, stored.name, value)
@@ -116,7 +114,7 @@ def _read_blocks(where: str, state: State, moment: recoding.Moment, param: Tenso
         if not is_list or sorted(order) != [*range(param.dim())]:
             raise ValueError(f"{where}[{moment.order!r}] must list each of its parameter's dimensions, not {order!r}")
         state[moment.order] = tuple(order)
-    if moment.scales in state and state[moment.scales].dim() > 1:
+    if moment.name not in state and moment.scales in state and state[moment.scales].dim() > 1:
         shape = local(param).shape
         scales = sharded_scales.from_saved(f"{where}[{moment.scales!r}]", local(state.pop(moment.scales)), shape)
         if scales.shape == per_block(shape):

@@ -51,6 +51,8 @@ class StepPlanner:
         self._sparse_sites: dict[int, BatchSites] = {}
         """By the id of a parameter whose last gradient was stepped row by row."""
         self._cached: list[CachedGroup] | None = None
+        self._key_count: int | None = None
+        """With 8-bit state, how many keys all states had. A moment that is assigned as numbers is a new key."""
         self._is_partly_stepped = False
 
     def check_intact(self) -> None:
@@ -100,6 +102,8 @@ class StepPlanner:
         """Assume that the tensors are like the last step's. Returns None if they are not."""
         if self._cached is None or len(groups) != len(self._cached):
             return None
+        if self._key_count is not None and self._key_count != _count_keys(states):
+            return None
         steps = []
         for group, cached in zip(groups, self._cached, strict=True):
             if not cached.holds(group["params"]):
@@ -119,6 +123,7 @@ class StepPlanner:
         # Offloaded state, and gradients that are made dense, need Python on every step.
         if any(isinstance(step, OffloadedBatchStep) or step.batch.grads_are_copies for step in steps):
             return None
+        self._key_count = _count_keys(states) if any(map(options.is_8_bit, groups)) else None
         stepped = {id(step.sites): step for step in steps if isinstance(step, BatchStep)}
         cached: list[list[CachedBatch]] = [[] for _ in groups]
         # In the order of this step, so that the ranks' collectives match whichever of them repeat.
@@ -262,6 +267,10 @@ class StepPlanner:
                 "bfloat16 moments lose small changes: a second moment cannot decay, and small updates do not "
                 "move the weights. Pass master_weights=True or stochastic_rounding=True"
             )
+
+
+def _count_keys(states: States) -> int:
+    return sum(len(state) for state in states.values() if isinstance(state, dict))
 
 
 def _tensor_ids(groups: _Groups, number: int, batch: Batch) -> list[int]:

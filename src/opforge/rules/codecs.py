@@ -36,6 +36,11 @@ class StoredTensor(NamedTuple):
     shape: Shape
     start: Start
 
+    @property
+    def holds_bits(self) -> bool:
+        """True for codes and scales, which lose their meaning in another dtype."""
+        return self.dtype.itemsize == 1 or self.shape is per_block
+
 
 @dataclass(frozen=True)
 class Codec:

@@ -160,7 +160,6 @@ def _set(name, change):
 DAMAGE = {
     "no scales": (lambda state: state.pop("exp_avg_scales"), "lacks exp_avg_scales"),
     "no codes": (lambda state: state.pop("exp_avg_sq_codes"), "lacks exp_avg_sq_codes"),
-    "both forms": (lambda state: state.update(exp_avg=torch.zeros(33, 257)), "has exp_avg twice"),
     "short scales": (_set("exp_avg_scales", lambda t: t[1:]), r"has shape \(66,\), but must have shape \(67,\)"),
     "scales in rows": (_set("exp_avg_scales", lambda t: t[None]), r"has shape \(1, 67\)"),
     "rows with no places": (_set("exp_avg_scales", lambda t: torch.full((33, 4), 0.5)), "last column"),

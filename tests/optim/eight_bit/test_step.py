@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from support import eight_bit
+from support import eight_bit, gpus
 from support.eight_bit import MODES
 from support.numerics import ODD_SHAPES, assert_rounds_to, assert_same, parameters, snapshot, step_together, twins
 from support.references import BASIC, CASES, REFERENCES, clipped
@@ -243,3 +243,39 @@ def test_codes_without_their_scales_start_afresh_and_numbers_in_their_place_are_
     with pytest.warns(UserWarning, match="lacks exp_avg_codes and exp_avg_scales"):
         optimizer.step()
     assert_same(moments_of(optimizer, param), [torch.zeros(300).double(), torch.full((300,), 2.0).double()])
+
+
+@pytest.mark.parametrize("way", ["step", "load"])
+def test_numbers_that_are_assigned_beside_the_codes_replace_them(way, device):
+    (param,) = parameters(device, torch.bfloat16, [(300,)])
+    step_together(optimizer := optim.AdamW([param], lr=0, state_bits=8, betas=(0.5, 0.5)), steps=3)
+    master = param.detach().float() * (1 + 2**-10)
+    optimizer.state[param] |= {"exp_avg": torch.full((300,), 4.0), "master_weight": master}
+    if way == "load":
+        optimizer.load_state_dict(optimizer.state_dict())
+    param.grad.zero_()
+    optimizer.step()
+    state = optimizer.state[param]
+    assert state.keys().isdisjoint({"exp_avg", "master_weight"})
+    eight_bit.assert_encodes(eight_bit.moment(state, "exp_avg"), torch.full((300,), 2.0), "exp_avg")
+    eight_bit.assert_keeps_24_bits(eight_bit.weights(param, state), master.cpu(), torch.bfloat16)
+
+
+@pytest.mark.parametrize("name", ["exp_avg_codes", "exp_avg_sq_scales", "weight_remainder"])
+@pytest.mark.parametrize("offload", [None, "cpu"])
+def test_state_that_has_been_cast_is_refused(name, offload, monkeypatch):
+    gpus.Simulated().install(monkeypatch)
+    (param,) = parameters(dtype=torch.bfloat16, shapes=[(300,)])
+    step_together(optimizer := optim.AdamW([param], state_bits=8, offload=offload), steps=2)
+    optimizer.state[param][name] = optimizer.state[param][name].bfloat16()
+    before = snapshot(optimizer)
+    with pytest.raises(TypeError, match=f"{name} must stay .* converted to torch.bfloat16"):
+        optimizer.step()
+    assert_same(snapshot(optimizer), before)
+
+
+def test_adagrad_shares_only_float_state_between_processes():
+    (optimizer := optim.Adagrad(params := parameters(shapes=[(3,)]))).share_memory()
+    assert optimizer.state[params[0]]["sum"].is_shared()
+    with pytest.raises(ValueError, match="state_bits=8 cannot share memory"):
+        optim.Adagrad(params, state_bits=8).share_memory()
