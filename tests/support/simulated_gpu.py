@@ -160,6 +160,7 @@ class SimulatedGpu:
         source = re.sub(
             r"^(declare .*(nvvm|__assertfail)|!).*$|ptx_kernel|byval\(.*?\)", "", source, flags=re.MULTILINE
         )
+        source = re.sub(r'^.* asm sideeffect "prefetch.*$', "", source, flags=re.MULTILINE)
         source = source.replace("call void @llvm.trap()\n  unreachable", "ret void")
         for intrinsic, function in _INTRINSICS.items():
             source = source.replace(intrinsic, pointer_to(self._runtime.addresses[function]))

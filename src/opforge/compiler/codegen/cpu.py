@@ -110,7 +110,8 @@ def _sweeps(group: Group, length: Register, ahead: Register) -> list[Sweep]:
 
     def vectors() -> Iterator[list[Run]]:
         with f.loop(0, whole, width) as start:
-            group.prefetch(start, ahead)
+            if group.machine.prefetch_bytes and group.graph.is_ragged:
+                group.prefetch(start, ahead)
             yield [Run(start, width, {})]
 
     def rest() -> Iterator[list[Run]]:

@@ -84,10 +84,13 @@ class Group:
         self._evaluate([node for node in loads if node.phase <= phase], self._readable(run))
 
     def prefetch(self, start: Register, ahead: Register) -> None:
-        if self.machine.prefetch_bytes and self.graph.is_ragged:
-            for name in self.graph.streams:
-                pointer, _ = self._locate(Part(name), self._number, Run(start, 1, {}))
-                self.f.prefetch(self.f.offset(pointer, "i8", ahead))
+        for name in self.graph.streams:
+            pointer, _ = self._locate(Part(name), self._number, Run(start, 1, {}))
+            self.f.prefetch(self.f.offset(pointer, "i8", ahead))
+
+    def prefetch_cells(self) -> None:
+        for part in dict.fromkeys(node.detail for node in self.graph.nodes_at(Level.GROUP) if node.op == "load"):
+            self.f.prefetch(self._locate(part, self._number, self._scalar)[0])
 
     def store_cells(self, partial: Callable[[int], Register]) -> None:
         """For one thread, after `emit`. `partial` says where the group's share of a reduction goes."""

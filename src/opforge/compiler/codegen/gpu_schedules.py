@@ -29,7 +29,7 @@ _SPREAD_RUNS, _TEAM_RUNS = 2, 4
 _SMALLEST_TEAM, _LARGEST_TEAM = 4, 512
 _WIDEST_RUN = 8
 _SHORT_GROUP = 256
-_SHORT_GROUP_TUNING = 8, 16, 72
+_SHORT_GROUP_TUNING = 8, 16, 96
 """For many entries in short groups, as 8-bit state has them: a thread's elements, its repeats and its registers.
 
 Such rules have much arithmetic, so they gain more from many threads than from many loads in each.
@@ -188,6 +188,11 @@ class Block:
         end = f.least(f.op("add", first, repeats), f.divide_up(elements, per_round))
         whole = f.select(self._is_aligned(), f.least(end, f.op("udiv", elements, per_round)), first)
         with f.loop(first, whole) as round:
+            # There are no registers to load the next round into, so it is only brought into the cache.
+            following = self._group(number_in(f.least(f.op("add", round, 1), f.op("sub", whole, 1))))
+            following.prefetch_cells()
+            for start in starts:
+                following.prefetch(start, i64(0))
             emit_held(self._group(number_in(round)), TRUE, [Run(start, width, {}) for start in starts])
         with f.loop(whole, end) as round:
             length = self._length(number := number_in(round))

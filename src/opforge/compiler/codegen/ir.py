@@ -183,6 +183,10 @@ class Function:
 
     def prefetch(self, pointer: Register) -> None:
         """This never faults, whatever the address."""
+        if pointer.type != "ptr":
+            # LLVM has an intrinsic for a GPU's prefetch only from release 21 on.
+            self.do(f'call void asm sideeffect "prefetch.global.L2 [$0];", "l"({pointer})')
+            return
         for_reading, into_all_caches, as_data = (constant("i32", flag) for flag in (0, 3, 1))
         self.call("void", "@llvm.prefetch.p0", pointer, for_reading, into_all_caches, as_data)
 
