@@ -118,10 +118,8 @@ class StateKeeper:
         yield from ((stored.name, None) for stored in stale if stored.name in state)
         for moment in recoding.moments(spec) if spec.is_8_bit else ():
             if state.get(moment.codes) is None:
-                yield (
-                    moment.order,
-                    functools.partial(recoding.block_order, param) if recoding.block_order(param) else None,
-                )
+                order = functools.partial(recoding.block_order, param)
+                yield moment.order, order if order() else None
         for stored in spec.tensors:
             value = state.get(stored.name)
             if value is None or (dtype != old_dtype and (stored.start == WEIGHTS or stored in stale)):
