@@ -270,7 +270,7 @@ class StepPlanner:
 
 
 def _count_keys(states: States) -> int:
-    return sum(len(state) for state in states.values() if isinstance(state, dict))
+    return sum(map(len, filter(dict.__instancecheck__, states.values())))
 
 
 def _tensor_ids(groups: _Groups, number: int, batch: Batch) -> list[int]:

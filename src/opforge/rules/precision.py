@@ -12,6 +12,7 @@ from opforge.compiler.language.vocabulary import Value, bits_of, from_bits, roun
 Index = tuple[Value, Value]
 """The low and high words of an element's place in its tensor's memory."""
 
+_NAN_BITS = 0x7FC00000
 _SMALLEST_NORMAL_BITS = {torch.bfloat16: 1 << 23, torch.float16: (127 - 14) << 23}
 _REMAINDER_UNIT = {torch.bfloat16: 1 << 8, torch.float16: 1 << 5}
 """What a remainder of 1 adds to a float32's bits: a 256th of the gap between 16-bit weights."""
@@ -40,18 +41,16 @@ def joined(weight: Value, remainder: Value, dtype: torch.dtype) -> Value:
 def split(value: Value, noise: Value, dtype: torch.dtype) -> tuple[Value, Value]:
     """The weight and remainder for `joined`. The value is rounded to those 24 bits at random, without bias."""
     unit = _REMAINDER_UNIT[dtype]
-    increment = noise & (unit - 1)
-    # Devices differ in the bits of a NaN.
-    bits = where(value == value, bits_of(value) + increment, 0)
-    remainder = bits >> (unit.bit_length() - 1)
+    # Devices differ in the bits of a NaN, and adding to them could overflow.
+    bits = where(value == value, bits_of(value) + (noise & (unit - 1)), _NAN_BITS)
+    nearest, remainder = from_bits((bits + 128 * unit) & (1 << 32) - 256 * unit), bits >> (unit.bit_length() - 1)
     if dtype == torch.bfloat16:
-        return v.dithered(value, increment + 128 * unit), remainder
+        return nearest, remainder
     # float16's subnormals are ordinary weights, such as a bias that starts at zero. They are rounded at random.
     info = torch.finfo(dtype)
     jitter = (from_bits((noise & 0xFFF) * 0x800 + 0x3F800400) - 1.5) * (info.smallest_normal * info.eps)
     is_normal = abs(value) >= info.smallest_normal * (1 + info.eps / 2)
-    weight = where(is_normal, from_bits((bits + 128 * unit) & (1 << 32) - 256 * unit), value + jitter)
-    return weight, where(is_normal, remainder, 0)
+    return where(is_normal, nearest, value + jitter), where(is_normal, remainder, 0)
 
 
 def remainder_of(master: Value, dtype: torch.dtype) -> Value:

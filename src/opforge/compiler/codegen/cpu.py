@@ -110,8 +110,7 @@ def _sweeps(group: Group, length: Register, ahead: Register) -> list[Sweep]:
 
     def vectors() -> Iterator[list[Run]]:
         with f.loop(0, whole, width) as start:
-            if group.machine.prefetch_bytes and group.graph.is_ragged:
-                group.prefetch(start, ahead)
+            group.prefetch(start, ahead)
             yield [Run(start, width, {})]
 
     def rest() -> Iterator[list[Run]]:

@@ -84,13 +84,20 @@ class Group:
         self._evaluate([node for node in loads if node.phase <= phase], self._readable(run))
 
     def prefetch(self, start: Register, ahead: Register) -> None:
-        for name in self.graph.streams:
-            pointer, _ = self._locate(Part(name), self._number, Run(start, 1, {}))
-            self.f.prefetch(self.f.offset(pointer, "i8", ahead))
+        if self.machine.prefetch_bytes and self.graph.is_ragged:
+            for name in self.graph.streams:
+                self._prefetch(Part(name), start, ahead)
 
-    def prefetch_cells(self) -> None:
-        for part in dict.fromkeys(node.detail for node in self.graph.nodes_at(Level.GROUP) if node.op == "load"):
-            self.f.prefetch(self._locate(part, self._number, self._scalar)[0])
+    def prefetch_later_group(self, groups: int, starts: Sequence[Register]) -> None:
+        """For a fixed group size: all that the group so many further on will load."""
+        for node in self.graph.nodes:
+            if node.op == "load" and node.level > Level.ENTRY:
+                ahead = groups * self.graph.tensors[node.detail.tensor].row_bytes(self.graph.fixed_group_size)
+                for start in starts if node.level == Level.ELEMENT else starts[:1]:
+                    self._prefetch(node.detail, start, i64(ahead))
+
+    def _prefetch(self, part: Part, start: Register, ahead: Register) -> None:
+        self.f.prefetch(self.f.offset(self._locate(part, self._number, Run(start, 1, {}))[0], "i8", ahead))
 
     def store_cells(self, partial: Callable[[int], Register]) -> None:
         """For one thread, after `emit`. `partial` says where the group's share of a reduction goes."""
@@ -233,6 +240,8 @@ class Group:
         """Whether the value needs no rounding."""
         if node.op == "where":
             return all(map(self._is_bfloat16, node.args[1:]))
+        if node.op == "from_bits" and node.args[0].op == "word_and":
+            return any(arg.op == "constant" and not arg.detail & 0xFFFF for arg in node.args[0].args)
         return node.op == "dithered" or (node.op == "load" and self.graph.format_of(node.detail) == torch.bfloat16)
 
     def _encode(self, store: Store, value: Register, run: Run, align: int) -> Register:

@@ -189,11 +189,10 @@ class Block:
         whole = f.select(self._is_aligned(), f.least(end, f.op("udiv", elements, per_round)), first)
         with f.loop(first, whole) as round:
             # There are no registers to load the next round into, so it is only brought into the cache.
-            following = self._group(number_in(f.least(f.op("add", round, 1), f.op("sub", whole, 1))))
-            following.prefetch_cells()
-            for start in starts:
-                following.prefetch(start, i64(0))
-            emit_held(self._group(number_in(round)), TRUE, [Run(start, width, {}) for start in starts])
+            group = self._group(number_in(round))
+            with f.when(f.op("icmp slt", f.op("add", round, 1), whole)):
+                group.prefetch_later_group(threads // team, starts)
+            emit_held(group, TRUE, [Run(start, width, {}) for start in starts])
         with f.loop(whole, end) as round:
             length = self._length(number := number_in(round))
             emit(*existing(number), Sweep(functools.partial(self._one_by_one, starts[0], length)))
