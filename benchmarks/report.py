@@ -55,13 +55,33 @@ LAYERS = {
 }
 FLOAT32_LAYERS = ("BERT large, 64 x 128, fp32", "BERT large, 64 x 128, fp32 with TF32")
 OFFLOADS = {
-    "offload": '`offload="cpu"`',
+    "8-bit": '`offload="cpu"`, `state_bits=8`',
+    "8-bit, stochastic_rounding": "with `stochastic_rounding`",
+    "8-bit, offload_gradients": "with `offload_gradients`",
+    "offload": '`offload="cpu"`, float32 state',
     "offload_gradients": "with `offload_gradients`",
     "DeepSpeed": "DeepSpeed ZeRO-2 offload",
+    "DeepSpeed on opforge": "the same script on our op",
     "torchao": "torchao (bf16 state, no clipping)",
     "FSDP2": "FSDP2 offload",
     "none": "no offload (bf16 state)",
-    "capped": "2.7B weights under a cap of 10 GiB",
+}
+CAPPED = {
+    "capped": "2.7B weights, float32 state, 10 GiB allowed",
+    "Mistral-7B": "Mistral-7B, `state_bits=8`, 22 GiB allowed",
+}
+PRECISIONS = {
+    "float32": "float32 model, torch's AdamW",
+    "float32, another seed": "the same, another seed",
+    "float32, state_bits=8": "float32 model, `state_bits=8`",
+    "master_weights": "bfloat16 model, `master_weights`",
+    "master_weights, another seed": "the same, another seed",
+    "state_bits=8": "`state_bits=8`",
+    "state_bits=8, stochastic_rounding": "`state_bits=8`, `stochastic_rounding`",
+    "stochastic_rounding": "`stochastic_rounding`",
+    "flashoptim": "flashoptim",
+    "bitsandbytes": "bitsandbytes, 8-bit",
+    "plain bfloat16": "plain bfloat16 state",
 }
 LANES = {
     "model": "GPU kernels",
@@ -204,23 +224,66 @@ def layers_page(folder):
 
 
 def offload_page(folder):
-    result = read(folder / "offload.json")
-    runs, machine, rows = result["runs"], result["machine"], []
-    if lacking := [name for name in OFFLOADS if "ms" not in runs.get(name, {})]:
+    result, second = (read(folder / f"{name}.json") for name in ("offload", "offload-second-host"))
+    runs, machine = result["runs"], result["machine"]
+    if lacking := [name for name in OFFLOADS | CAPPED if "ms" not in runs.get(name, {})]:
         raise NotMeasuredError(f"offload.json lacks {', '.join(lacking)}")
-    for name, label in OFFLOADS.items():
+
+    def ratio(runs, name):
+        return factor(runs["DeepSpeed"]["ms"][0] / runs[name]["ms"][0]) if name in runs else ""
+
+    def row(name, label):
         run = runs[name]
-        ratio = None if name == "capped" else runs["DeepSpeed"]["ms"][0] / run["ms"][0]
         costs = (run["set-up seconds"], run["host bytes"] / run["parameters"], run["GPU bytes"] / 2**30)
-        rows.append([label, with_range(run["ms"]), factor(ratio), *(f"{cost:.1f}" for cost in costs)])
-    text = table(["", "Iteration, ms", "Speed-up", "Set-up, s", "Host, bytes per weight", "GPU, GiB"], rows)
+        ratios = ratio(runs, name), ratio(second["runs"], name)
+        return [label, with_range(run["ms"]), *ratios, *(f"{cost:.1f}" for cost in costs)]
+
+    def capped_row(name, label):
+        return [
+            label,
+            with_range(runs[name]["ms"]),
+            *(f"{runs[name][key] / 2**30:.1f}" for key in ("peak host bytes", "GPU bytes")),
+        ]
+
+    header = ["", "Iteration, ms", "Speed-up", "On a second host", "Set-up, s", "Host, bytes per weight", "GPU, GiB"]
     note = caption(machine | {"hardware": f"{machine['GPU']} and {machine['cores']} cores"})
+    rates = (each["machine"]["link GB/s"]["both"] for each in (result, second))
+    note += (
+        "\nWith both directions busy, the link to the GPU moves {} GB/s each way, and {} on the second host.".format(
+            *rates
+        )
+    )
     panels = {
         OFFLOADS[name].replace("`", ""): {label: runs[name]["timeline"][lane] for lane, label in LANES.items()}
-        for name in ("offload", "offload_gradients")
+        for name in ("8-bit", "offload")
     }
-    chart = charts.timelines("One iteration, from the start of the forward pass", panels)
-    return {"offload": f"{text}\n\n{note}"}, {"offload.svg": chart}
+    parts = {
+        "offload": f"{table(header, (row(*each) for each in OFFLOADS.items()))}\n\n{note}",
+        "capped": table(["", "Iteration, ms", "Host, GiB", "GPU, GiB"], (capped_row(*each) for each in CAPPED.items())),
+    }
+    return parts, {"offload.svg": charts.timelines("One iteration, from the start of the forward pass", panels)}
+
+
+def eight_bit_page(folder):
+    measured = [result for result in machines_in(folder) if "eight_bit" in result["sections"]]
+    times = [row_of(result, "eight_bit", "AdamW, GPT-2 XL")["ms"] for result in measured]
+    labels = {"opforge": "`state_bits=8`", "master_weights": "`master_weights`", "flashoptim": "flashoptim 0.1.4"}
+
+    def cell(own, name):
+        ratio = f", {factor(own[name][0] / own['opforge'][0])}" if name in own and name != "opforge" else ""
+        return f"{with_range(own[name])} ms{ratio}" if name in own else ""
+
+    labels["bitsandbytes"] = "bitsandbytes 0.51.0"
+    rows = ([label, *(cell(own, name) for own in times)] for name, label in labels.items())
+    tasks = read(folder / "precision.json")["tasks"]
+    losses = (
+        [label, *(f"{[*runs[name].values()][-1]:.3f}" for runs in tasks.values())] for name, label in PRECISIONS.items()
+    )
+    parts = {
+        "speed": table(["", *(result["machine"]["name"] for result in measured)], rows),
+        "losses": table(["Held-out loss", *map(str.capitalize, tasks)], losses),
+    }
+    return parts, {}
 
 
 PAGES = {
@@ -228,6 +291,7 @@ PAGES = {
     "quantizers.md": quantizers_page,
     "layers.md": layers_page,
     "offload.md": offload_page,
+    "8-bit.md": eight_bit_page,
 }
 
 
@@ -266,13 +330,20 @@ def write_all_rows(folder):
 
 
 def draw_precision(folder, docs):
-    plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "opforge"}
-    figure, panel = plt.subplots(figsize=(7, 3.6), layout="constrained")
-    for (name, losses), style in zip(read(folder / "precision.json").items(), ("-", "--", ":", "-."), strict=True):
-        panel.plot(list(map(int, losses)), list(losses.values()), style, label=name, linewidth=2)
-    panel.set(xlabel="step", ylabel="held-out loss")
-    panel.spines[["top", "right"]].set_visible(False)
-    panel.legend(frameon=False)
+    plt.rcParams |= {
+        "svg.fonttype": "none",
+        "svg.hashsalt": "opforge",
+        "axes.prop_cycle": plt.cycler(color=plt.cm.tab20.colors),
+    }
+    figure, panels = plt.subplots(1, 2, figsize=(9, 4.6), layout="constrained")
+    for panel, (task, runs) in zip(panels, read(folder / "precision.json")["tasks"].items(), strict=True):
+        for name in PRECISIONS:
+            style = "-" if "state_bits" in name else ":" if name.endswith("seed") else "--"
+            panel.plot(list(map(int, runs[name])), list(runs[name].values()), style, label=name)
+        lowest = min(min(losses.values()) for losses in runs.values())
+        panel.set(title=task, xlabel="step", ylabel="held-out loss", ylim=(lowest - 0.02, lowest + 0.5))
+        panel.spines[["top", "right"]].set_visible(False)
+    figure.legend(*panel.get_legend_handles_labels(), frameon=False, ncols=3, loc="outside lower center")
     figure.savefig(docs / "precision.svg", metadata={"Date": None, "Creator": None})
 
 

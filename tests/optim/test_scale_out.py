@@ -72,6 +72,14 @@ def test_sharded_8_bit_state_resumes_on_another_world_size(results):
                 eight_bit.assert_encodes(actual, exact, name, steps=0.5)
 
 
+def test_sharded_state_switches_between_8_bits_and_float32(results):
+    switched = results["rank0"]["8-bit"]["switched"]
+    assert switched["dtypes"] == ["torch.float32", "torch.bfloat16"]
+    for after, before in zip(switched["after"], switched["before"], strict=True):
+        for name, actual, exact in zip(("exp_avg", "exp_avg_sq"), after, before, strict=True):
+            eight_bit.assert_encodes(actual, exact, name)
+
+
 @pytest.mark.parametrize("option", [{"max_grad_norm": 1.0}, {"state_bits": 8}])
 def test_fsdp1_shards_are_refused_where_they_cannot_work(option):
     param = torch.nn.Parameter(torch.ones(3))

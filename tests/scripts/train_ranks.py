@@ -4,6 +4,7 @@ import math
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -102,6 +103,15 @@ class Awkward(torch.nn.Module):
         set_state_dict(self, self.optimizer, **parts, options=StateDictOptions(**options))
         return {"moments": self.moments(), "next": self.step(3)}
 
+    def switched_to_float32_and_back(self):
+        """With betas near 1 the steps leave the moments alone."""
+        before, dtypes = self.moments(), []
+        for bits in (32, 8):
+            self.optimizer.param_groups[0].update(state_bits=bits, betas=(1 - 1e-12, 1 - 1e-12))
+            self.step(4)
+            dtypes.append(str(self.optimizer.state[self.weights[1]].get("exp_avg", self.weights[1]).dtype))
+        return {"before": before, "after": self.moments(), "dtypes": dtypes}
+
     def resume(self, folder):
         dcp.load(state := self.saved(), checkpoint_id=folder)
         return self.load(state)
@@ -114,8 +124,13 @@ def eight_bit_run(folder):
     dcp.save(model.saved(), checkpoint_id=folder / "8-bit")
     dcp.save(model.saved()["optimizer"], checkpoint_id=folder / "8-bit state")
     torch.save(model.saved(full_state_dict=True), path := folder / f"full{dist.get_rank()}")
+    shard = torch.nn.Parameter(DTensor.from_local(torch.ones(3, 4).t(), MESH, [Shard(0)]))
+    shard.grad = torch.ones_like(shard)
+    with pytest.raises(ValueError, match="shards of a DTensor to be contiguous"):
+        optim.AdamW([shard], state_bits=8).step()
     return {
         "unbroken": {"moments": model.moments(), "next": model.step(3)},
+        "switched": model.switched_to_float32_and_back(),
         "resumed": Awkward().resume(folder / "8-bit"),
         "resumed from one file": Awkward().load(torch.load(path), full_state_dict=True),
         "not sharded": Awkward(is_sharded=False).load(torch.load(path)),

@@ -29,7 +29,7 @@ _SPREAD_RUNS, _TEAM_RUNS = 2, 4
 _SMALLEST_TEAM, _LARGEST_TEAM = 4, 512
 _WIDEST_RUN = 8
 _SHORT_GROUP = 256
-_SHORT_GROUP_TUNING = 8, 16, 96
+_SHORT_GROUP_TUNING = 8, 32, 96
 """For many entries in short groups, as 8-bit state has them: a thread's elements, its repeats and its registers.
 
 Such rules have much arithmetic, so they gain more from many threads than from many loads in each.
