@@ -29,7 +29,9 @@ def check_one_step(case, mode, device, steps_before=2):
     step_together(ours, reference)
     for param, twin in zip(params, exact, strict=True):
         state = ours.state[param]
-        assert set(eight_bit.names(state)) == reference.state[twin].keys() - {"step"}
+        # torch 2.2's SGD keeps None where it has no momentum.
+        kept = {name for name, value in reference.state[twin].items() if value is not None}
+        assert set(eight_bit.names(state)) == kept - {"step"}
         for name in eight_bit.names(state):
             eight_bit.assert_encodes(eight_bit.moment(state, name), reference.state[twin][name], name)
         assert ("weight_remainder" in state) == (mode in ("bfloat16", "float16"))
