@@ -188,8 +188,8 @@ class Block:
         end = f.least(f.op("add", first, repeats), f.divide_up(elements, per_round))
         whole = f.select(self._is_aligned(), f.least(end, f.op("udiv", elements, per_round)), first)
         with f.loop(first, whole) as round:
-            # There are no registers to load the next round into, so it is only brought into the cache.
             group = self._group(number_in(round))
+            # There are no registers to load the next round into, so it is only brought into the cache.
             with f.when(f.op("icmp slt", f.op("add", round, 1), whole)):
                 group.prefetch_later_group(threads // team, starts)
             emit_held(group, TRUE, [Run(start, width, {}) for start in starts])
