@@ -68,7 +68,7 @@ def main():
             max_steps=arguments.steps,
             per_device_train_batch_size=BATCH,
             learning_rate=1e-4,
-            bf16=torch.cuda.is_available() and torch.cuda.is_bf16_supported(),
+            bf16=torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False),
             dataloader_pin_memory=False,
             logging_steps=5,
             save_strategy="no",

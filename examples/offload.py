@@ -64,7 +64,7 @@ def main():
 
     from opforge.optim import AdamW
 
-    has_bfloat16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported()
+    has_bfloat16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
     try:
         config = transformers.AutoConfig.from_pretrained(arguments.model)
     except (OSError, ValueError) as error:

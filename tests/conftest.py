@@ -1,6 +1,11 @@
+import os
+import sys
+from importlib.metadata import version
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from packaging.version import Version
 
 from opforge.compiler import forget_plans
 from opforge.compiler.runtime import backends, cpu, llvm
@@ -11,7 +16,18 @@ settings.register_profile(
 pytest.register_assert_rewrite("support")
 
 _MASKS = {"avx2": ("haswell", "+avx2,+f16c,+fma"), "sse2": ("x86-64", "+sse2")}
+# Our refusal of offload_gradients, and torch's of float16 arithmetic on the CPU.
+_LACKING_BEFORE = [("2.1", "register_post_accumulate_grad_hook, which torch"), ("2.2", "not implemented for 'Half'")]
 _CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--ptxas", help="assemble the GPU's form of each kernel that the tests use, with this program")
+
+
+def pytest_ignore_collect(collection_path):
+    """On Windows, async_io cannot be imported."""
+    return (os.name != "posix" and collection_path.name == "transfers") or None
 
 
 def pytest_collectstart():
@@ -33,12 +49,44 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")
+    for marker in item.iter_markers("needs"):
+        for package, release in marker.kwargs.items():
+            if Version(version(package)) < Version(release):
+                pytest.skip(f"needs {package} {release}")
+    if item.get_closest_marker("posix") and os.name != "posix":
+        pytest.skip("needs Linux or macOS")
+    if item.get_closest_marker("linux") and sys.platform != "linux":
+        pytest.skip("needs Linux")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except Exception as error:
+        # Hypothesis may report a group.
+        errors = getattr(error, "exceptions", [error])
+        for release, message in _LACKING_BEFORE:
+            if torch.__version__ < release and all(message in str(each) for each in errors):
+                pytest.skip(f"needs torch {release}")
+        raise
 
 
 @pytest.fixture(autouse=True)
 def _fresh_start():
     torch.manual_seed(0)
     forget_plans()
+
+
+@pytest.fixture(autouse=True)
+def _assemble_kernels(pytestconfig):
+    if not (assembler := pytestconfig.getoption("ptxas")):
+        yield
+        return
+    from support import ptxas
+
+    with ptxas.assembling_new_kernels(assembler):
+        yield
 
 
 @pytest.fixture

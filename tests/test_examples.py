@@ -8,7 +8,9 @@ from support.processes import ROOT, run
 
 DEMO = ROOT / "examples" / "finetune.py"
 PAGES = [
-    page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))) if "```python" in page.read_text()
+    page
+    for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))
+    if "```python" in page.read_text("utf-8")
 ]
 
 
@@ -16,7 +18,7 @@ INFERENCE = ROOT / "docs" / "inference.md"
 
 
 def blocks_of(page):
-    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    return re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
 
 
 @pytest.mark.engine
@@ -37,7 +39,7 @@ def test_python_in_the_docs_runs(page):
 
 def test_the_troubleshooting_page_is_up_to_date():
     generate = runpy.run_path(str(ROOT / "docs" / "generate.py"))
-    assert generate["troubleshooting"]() == (ROOT / "docs" / "troubleshooting.md").read_text()
+    assert generate["troubleshooting"]() == (ROOT / "docs" / "troubleshooting.md").read_text("utf-8")
 
 
 @pytest.mark.network

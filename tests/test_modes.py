@@ -92,6 +92,7 @@ def test_the_first_step_of_a_process_under_a_mode():
 
 
 @pytest.mark.parametrize("options", [{}, {"max_grad_norm": 1.0}])
+@pytest.mark.needs(torch="2.1")
 def test_fake_parameters_get_fake_state(options):
     """As when a tool estimates a run's memory."""
     with FakeTensorMode():

@@ -1,7 +1,6 @@
 """What release 0.1.0 computed, saved and documented still holds. `support.released_recorder` wrote the data."""
 
 import json
-import os
 import pkgutil
 
 import pytest
@@ -79,6 +78,6 @@ def test_a_documented_name_imports(path):
 
 @pytest.mark.parametrize("op", EXPORTED)
 def test_an_op_keeps_its_exports(op):
-    if op in ("async_io", "pin_memory") and os.name != "posix":
+    if op in ops.UNAVAILABLE:
         pytest.skip("served only on POSIX systems")
     assert set(EXPORTED[op].split()) <= vars(ops.load(op)).keys()

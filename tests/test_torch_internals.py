@@ -20,10 +20,11 @@ def without_private_names(monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(importlib, "import_module", refuse)
-        patch.delattr(torch._C, "_increment_version")
+        patch.delattr(torch._C, "_increment_version", raising=False)
         return runpy.run_path(torch_internals.__file__)
 
 
+@pytest.mark.needs(torch="2.1")
 def test_this_torch_has_every_name_that_has_no_fallback():
     assert [name for name, value in vars(torch_internals).items() if getattr(value, "__name__", "") == "refuse"] == []
 
@@ -55,7 +56,7 @@ def test_fallbacks_do_what_the_private_names_do(without_private_names, falls_bac
 
 
 def test_no_other_module_uses_a_private_name_of_torchs():
-    source, allowed = ROOT / "src" / "opforge", ("torch_internals.py", "attention.py")
+    source = ROOT / "src" / "opforge"
     private = re.compile(r"\b(torch(\.\w+)*|Tensor|_aten)\._[A-Za-z]")
-    files = [path for path in source.rglob("*.py") if path.name not in allowed and "compiler" not in path.parts]
+    files = [path for path in source.rglob("*.py") if path.name != "torch_internals.py"]
     assert [path.name for path in files if private.search(path.read_text("utf-8"))] == []

@@ -21,6 +21,11 @@ def has_address(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
+def size_in_bytes(tensor: Tensor) -> int:
+    """`Tensor.nbytes`, which torch 2.0 lacks."""
+    return tensor.numel() * tensor.element_size()
+
+
 def is_strided(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not tensor.is_nested
 
@@ -70,9 +75,9 @@ def in_one_layout(tensors: Sequence[Tensor]) -> bool:
 def _span(tensor: Tensor) -> int:
     """Bytes from the first element to the end of the last."""
     if tensor.is_contiguous():
-        return tensor.nbytes
+        return size_in_bytes(tensor)
     reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return (reach + 1) * tensor.itemsize
+    return (reach + 1) * tensor.element_size()
 
 
 def _may_repeat_elements(tensor: Tensor) -> bool:
@@ -87,7 +92,10 @@ def _may_repeat_elements(tensor: Tensor) -> bool:
 
 
 def _has_memory(tensor: Tensor, address: int, span: int) -> bool:
-    return bool(address) and tensor.untyped_storage().nbytes() >= int(tensor.storage_offset()) * tensor.itemsize + span
+    return (
+        bool(address)
+        and tensor.untyped_storage().nbytes() >= int(tensor.storage_offset()) * tensor.element_size() + span
+    )
 
 
 def require_memory(subject: str, tensor: Tensor) -> None:
@@ -178,12 +186,14 @@ class Footprint:
         """Mark each element on a map of the memory: columns of one matrix interleave without overlapping."""
         starts = {index: tensors[index].data_ptr() for index in indices}
         base = min(starts.values())
-        unit = math.gcd(*(tensors[index].itemsize for index in indices), *(start - base for start in starts.values()))
+        unit = math.gcd(
+            *(tensors[index].element_size() for index in indices), *(start - base for start in starts.values())
+        )
         size = max(starts[index] + self.spans[index] for index in indices) - base
         marks = torch.zeros(size // unit, dtype=torch.bool, device="cpu")
         for index in sorted(indices, key=self._read.__getitem__):
             tensor = tensors[index]
-            width, first = tensor.itemsize // unit, (starts[index] - base) // unit
+            width, first = tensor.element_size() // unit, (starts[index] - base) // unit
             own = marks.as_strided((*tensor.shape, width), (*(s * width for s in tensor.stride()), 1), first)
             overlaps = bool(own.any())
             if self._written[index] and not overlaps:

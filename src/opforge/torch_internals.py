@@ -1,7 +1,7 @@
 """Every private name of torch's that opforge uses.
 
 Each is looked up once, here. Where this torch lacks one, a public equivalent takes its place or, if there is none,
-calling it raises an error that names the feature. The private attention operators are in `ops/layers/attention.py`.
+calling it raises an error that names the feature. The same goes for public names that older releases lack.
 """
 
 from __future__ import annotations
@@ -11,13 +11,19 @@ import contextlib
 import dataclasses
 import functools
 import importlib
+import inspect
 import itertools
 import operator
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
+
+from opforge.host.supported import require_torch
+
+require_torch(torch.__version__)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -27,7 +33,8 @@ def _find(path: str, fallback: Any) -> Any:
     module, _, attribute = path.partition(":")
     try:
         return operator.attrgetter(attribute)(importlib.import_module(module))
-    except (AttributeError, ImportError):
+    # Up to torch 2.1, `torch.backends` answers an unknown name with an AssertionError.
+    except (AssertionError, AttributeError, ImportError):
         return fallback
 
 
@@ -49,7 +56,12 @@ def _require(path: str, feature: str) -> Any:
 # Autograd and autocast
 
 
-_increment_version = _find("torch._C:_increment_version", torch.autograd.graph.increment_version)
+def _write_nothing(tensor: Tensor) -> None:
+    """An empty view shares the tensor's version counter."""
+    tensor.detach().as_strided((0,), (1,)).zero_()
+
+
+_increment_version = _find("torch._C:_increment_version", _write_nothing)
 
 
 def _mark_each_changed(tensors: Sequence[Tensor]) -> None:
@@ -78,6 +90,9 @@ current_autograd_node: Callable[[], object] = _require("torch._C:_current_autogr
 call_after_backward: Callable[[Callable[[], None]], None] = _require(
     "torch.autograd:Variable._execution_engine.queue_callback", "offload_gradients"
 )
+after_accumulating: Callable[[Tensor, Callable[[Tensor], None]], Any] = _require(
+    "torch:Tensor.register_post_accumulate_grad_hook", "offload_gradients"
+)
 
 
 @contextlib.contextmanager
@@ -89,8 +104,9 @@ def _autocast_disabled() -> Iterator[None]:
 
 
 may_autocast: Callable[[], bool] = _find("torch._C:_is_any_autocast_enabled", lambda: True)
-autocast_disabled: Callable[[], contextlib.AbstractContextManager[None]] = _find(
-    "torch._C:_DisableAutocast", _autocast_disabled
+_DisableAutocast = _find("torch._C:_DisableAutocast", None)
+autocast_disabled: Callable[[], contextlib.AbstractContextManager[None]] = (
+    _DisableAutocast if hasattr(_DisableAutocast, "__enter__") else _autocast_disabled
 )
 
 
@@ -163,8 +179,18 @@ _disable_dynamo = _find("torch._compile:_disable_dynamo", None)
 
 def disable_dynamo(function: Function) -> Function:
     """`torch.compiler.disable`, but dynamo, which takes seconds to import, is imported only at the first call."""
-    disabled: Function = (_disable_dynamo or torch.compiler.disable)(function)
+    disabled: Function = (_disable_dynamo or _disable_once_imported)(function)
     return disabled
+
+
+def _disable_once_imported(function: Callable[..., Any]) -> Any:
+    disabled = functools.cache(lambda: sys.modules["torch._dynamo"].disable(function))
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (disabled() if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
+
+    return call
 
 
 set_frame_hook: Callable[[object], object] = _find("torch._C:_dynamo.eval_frame.set_eval_frame", lambda hook: None)
@@ -179,7 +205,9 @@ _TensorGuards = _require("torch._C:_dynamo.guards.TensorGuards", "comparing layo
 
 def _layout_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """torch.compile's test of whether its arguments have these tensors' types, dtypes, devices, sizes and strides."""
-    test: Callable[..., bool] = _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    # torch 2.0 reads the last of these, and later releases the others.
+    all_static = {"dynamic_dims_sizes": None, "dynamic_dims_strides": None, "dynamic_shapes": False}
+    test: Callable[..., bool] = _TensorGuards(*tensors, **all_static).check
     return test
 
 
@@ -240,12 +268,12 @@ def address_of_impl(tensor_or_storage: Any) -> int:
     return int(tensor_or_storage._cdata)
 
 
-_storage_use_count = _require("torch._C:_storage_Use_Count", "kernel injection")
+_storage_use_count = _find("torch._C:_storage_Use_Count", None)
 
 
-def storage_users(tensor: Tensor) -> int:
-    """A count that is one higher for each tensor that shares this one's memory."""
-    return int(_storage_use_count(address_of_impl(tensor.untyped_storage())))
+def storage_users(tensor: Tensor) -> int | None:
+    """A count that is one higher for each tensor that shares this one's memory, or None if this torch cannot tell."""
+    return int(_storage_use_count(address_of_impl(tensor.untyped_storage()))) if _storage_use_count else None
 
 
 def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
@@ -258,6 +286,54 @@ def version(tensor: Tensor) -> int:
 
 
 # Operators and streams
+
+
+def _public_itemsize(dtype: torch.dtype) -> int:
+    return torch.empty(0, dtype=dtype, device="meta").element_size()
+
+
+itemsize: Callable[[torch.dtype], int] = _find("torch:dtype.itemsize.__get__", functools.cache(_public_itemsize))
+
+
+def _empty_permuted(shape: Sequence[int], order: Sequence[int], **options: Any) -> Tensor:
+    in_memory_order = torch.empty([shape[dimension] for dimension in order], **options)
+    return in_memory_order.permute([order.index(dimension) for dimension in range(len(order))]).detach()
+
+
+empty_permuted: Callable[..., Tensor] = _find("torch:empty_permuted", _empty_permuted)
+
+
+def has_matmul_setting(name: str) -> bool:
+    return _find(f"torch.backends.cuda:matmul.{name}", None) is not None
+
+
+def aten_operator(name: str, feature: str) -> Any:
+    return _require(f"torch:ops.aten.{name}.default", feature)
+
+
+def parameters_of(aten_operator: Any) -> list[str]:
+    """Their names, or none if this torch lacks the operator."""
+    return [each.name for each in aten_operator._schema.arguments] if hasattr(aten_operator, "_schema") else []
+
+
+chosen_attention_kernel: Callable[..., int | None] = _find("torch:_fused_sdp_choice", lambda *arguments: None)
+
+
+def _scale_queries(q: Tensor, *others: Any, scale: float, **options: Any) -> Tensor:
+    """torch 2.0 always divides by the root of the width."""
+    if (factor := scale * q.shape[-1] ** 0.5) != 1:
+        q = q * factor
+    return torch.nn.functional.scaled_dot_product_attention(q, *others, **options)
+
+
+scaled_attention: Callable[..., Tensor] = (
+    torch.nn.functional.scaled_dot_product_attention
+    if "scale" in parameters_of(aten_operator("scaled_dot_product_attention", "attention"))
+    else _scale_queries
+)
+"""`scaled_dot_product_attention`, with the keyword `scale`."""
+can_capture_by_thread = "capture_error_mode" in inspect.signature(torch.cuda.CUDAGraph.capture_begin).parameters
+"""Without this, a call of another thread's, such as a DataLoader's pinning, fails while a CUDA graph is recorded."""
 
 
 def _copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor], non_blocking: bool = False) -> None:
@@ -321,6 +397,15 @@ def written_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """The indices and the values, which torch's public methods give only for a coalesced tensor."""
     return tensor._indices(), tensor._values()
+
+
+def coalesced_tensor(indices: Tensor, values: Tensor, shape: torch.Size) -> Tensor:
+    """The indices must be sorted and distinct."""
+    tensor = torch.sparse_coo_tensor(indices, values, shape, check_invariants=False)
+    return _mark_coalesced(tensor, True)
+
+
+_mark_coalesced: Callable[[Tensor, bool], Tensor] = _find("torch:Tensor._coalesced_", lambda t, _: t.coalesce())
 
 
 # Sharded parameters

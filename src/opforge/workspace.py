@@ -10,7 +10,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from opforge.tensors import has_address, is_dense
+from opforge.tensors import has_address, is_dense, size_in_bytes
 from opforge.torch_internals import allocator
 
 Result = TypeVar("Result")
@@ -38,7 +38,11 @@ class Workspace:
 
     def set_aside(self, device: torch.device, nbytes: int) -> None:
         """For temporaries that torch will allocate, and free again before the next launch."""
-        if self._is_shared and nbytes and (device not in self._headroom or nbytes > self._headroom[device].nbytes):
+        if (
+            self._is_shared
+            and nbytes
+            and (device not in self._headroom or nbytes > size_in_bytes(self._headroom[device]))
+        ):
             self._headroom.pop(device, None)
             self._headroom[device] = allocator((nbytes,), (1,), torch.uint8, device)()
 

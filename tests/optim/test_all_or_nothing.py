@@ -174,6 +174,7 @@ class _WithoutRoots(torch.Tensor):
             return torch.Tensor._make_subclass(cls, result) if type(result) is torch.Tensor else result
 
 
+@pytest.mark.needs(torch="2.1")
 def test_a_subclass_that_lacks_an_operator_in_the_last_group():
     first, last = parameters(shapes=[(3,)])[0], torch.Tensor._make_subclass(_WithoutRoots, torch.ones(3), True)
     last.grad, before = torch.ones(3), first.detach().clone()

@@ -11,12 +11,14 @@ from support.numerics import assert_same, parameters, snapshot, step_together, t
 from support.references import BASIC
 
 from opforge import compiler, optim
+from opforge.tensors import size_in_bytes
 
 ALL = [getattr(optim, name) for name in optim.__all__]
 FROM_TORCH = [optim.Adam, optim.AdamW, optim.SGD, optim.Adagrad]
 
 
 @pytest.mark.parametrize("cls", FROM_TORCH)
+@pytest.mark.needs(torch="2.2")
 def test_a_subclass_with_torchs_arguments(cls):
     theirs = getattr(torch.optim, cls.__name__)
     assert issubclass(cls, theirs)
@@ -236,7 +238,7 @@ def test_a_step_allocates_nothing_of_a_tensors_size(backend, options):
         optimizer.step()
         control = params[0].new_empty(12345, dtype=torch.uint8)
     sizes = [event.nbytes() for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-    assert max(sizes) >= control.nbytes
+    assert max(sizes) >= size_in_bytes(control)
     # The interpreter sets memory aside for a chunk of each temporary, whatever the tensor's size.
-    large = [size for size in sizes if size > params[0].nbytes / 10]
+    large = [size for size in sizes if size > size_in_bytes(params[0]) / 10]
     assert len(large) == ("eager" in compiler.describe(backend))

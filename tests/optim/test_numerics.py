@@ -68,6 +68,8 @@ def test_nan_and_inf_go_where_torch_puts_them(backend, case):
 
 @pytest.mark.parametrize("case", ["adamw", "adam-amsgrad-maximize", "sgd", "adagrad"])
 def test_complex_parameters(backend, case):
+    if "amsgrad" in case and torch.__version__ < "2.1":
+        pytest.skip("torch's own optimizer cannot do this")
     params = [torch.nn.Parameter(torch.randn(5, 7, dtype=torch.complex64, device=backend))]
     expected = twins(params, torch.complex128, "cpu")
     optimizers = pair(case, params, expected)

@@ -11,6 +11,7 @@ from support.numerics import assert_rounds_to, assert_same, gradient, parameters
 from support.references import REFERENCES
 
 from opforge import optim
+from opforge.tensors import size_in_bytes
 
 CASES = {
     "sgd": (optim.SGD, {"lr": 0.1, "maximize": True}),
@@ -44,6 +45,8 @@ def step_all(optimizers, counts, dimensions=1):
 def test_against_torch(backend, case, dimensions):
     (cls, arguments), params = CASES[case], parameters(backend, shapes=[(30, 4, 3), (11,)])
     params[0].data[0] = torch.tensor([torch.inf, -0.0, torch.nan])
+    if cls is optim.Adagrad and dimensions < 3 and torch.__version__ < "2.1":
+        pytest.skip("torch's own optimizer fails on an empty gradient")
     exact, first_row = twins(params, torch.float64, "cpu"), params[0][0].detach().clone()
     optimizers = cls(params, **arguments), REFERENCES[cls](exact, **arguments)
     with warnings.catch_warnings():
@@ -83,7 +86,7 @@ def test_no_tensor_of_the_tables_size_is_made(case):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
         step_all([optimizer], [50, 60, 70])
     sizes = [event.nbytes() for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-    assert 0 < max(sizes) < params[0].nbytes / 50
+    assert 0 < max(sizes) < size_in_bytes(params[0]) / 50
 
 
 def test_the_momentum_does_not_grow_with_the_number_of_steps(device):

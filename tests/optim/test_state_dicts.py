@@ -51,7 +51,7 @@ def test_crossing_with_torch(device, case, ours_first):
     exact = twins(params, torch.float64, "cpu")
     first, reference = writer(params, **arguments), REFERENCES[cls](exact, **arguments)
     step_together(first, reference, steps=2)
-    second = reader(params)
+    second = reader(params, lr=1.0)
     second.load_state_dict(stored(first))
     step_together(second, reference, steps=2)
     for param, value in zip(params, exact, strict=True):
@@ -90,6 +90,7 @@ def test_loaded_moments_take_their_parameters_layout():
     assert_same(optimizer.state[params[0]], saved["state"][0])
 
 
+@pytest.mark.needs(torch="2.1")
 def test_load_hooks_see_plain_state():
     optimizer, seen = optim.AdamW(parameters(dtype=torch.bfloat16), master_weights=True), []
     optimizer.step()
@@ -131,7 +132,7 @@ def test_a_wrong_state_dict_changes_nothing(name):
 @pytest.mark.parametrize(("writer", "reader"), [(torch.optim.SGD, optim.Adam), (torch.optim.Adam, optim.Lion)])
 def test_another_optimizers_state_is_refused(writer, reader):
     params = parameters()
-    step_together(other := writer(params))
+    step_together(other := writer(params, lr=1e-3))
     with pytest.raises(ValueError, match="not for"):
         reader(params).load_state_dict(other.state_dict())
 
@@ -180,6 +181,7 @@ def test_state_that_is_dropped_or_reinterpreted_loads_with_a_warning(writer, rea
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.filterwarnings("ignore:TypedStorage is deprecated")
 def test_state_that_is_used_whole_loads_without_a_warning(case):
     (cls, arguments), params = CASES[case], parameters()
     for writer in {cls, getattr(torch.optim, cls.__name__, cls)}:

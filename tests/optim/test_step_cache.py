@@ -2,12 +2,12 @@
 
 import gc
 import random
-import weakref
 
 import pytest
 import torch
 from support.kernels import python_calls
 from support.numerics import ODD_SHAPES, assert_same, gradient, parameters, snapshot, step_together, twins
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from opforge import optim
 
@@ -152,8 +152,8 @@ def test_no_gradient_outlives_zero_grad(device):
         for missing in (False, False, True, True):
             _give_gradients(iter([True, not missing]).__next__, params)
             optimizer.step()
-            storage = weakref.ref(params[0].grad.untyped_storage())
+            storage = StorageWeakRef(params[0].grad.untyped_storage())
             optimizer.zero_grad()
-            assert storage() is None
+            assert storage.expired()
     finally:
         gc.enable()

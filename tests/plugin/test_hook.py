@@ -13,16 +13,15 @@ import opforge
 from opforge import ops
 
 LOAD = "from deepspeed.ops.op_builder import CPUAdamBuilder, FusedAdamBuilder\n"
-NOT_EVERYWHERE = (
-    "deepspeed_shm_comm",
-    "pin_memory",
-    "utils",
-    *["fp_quantizer"] * (not deepspeed_is_at_least("0.14.1")),
-    *["sparse_attn"] * deepspeed_is_at_least("0.19.7"),
-    "reflow_cpu_adam",
-    "reflow_cpu_lion",
-)
-IN_THIS_RELEASE = [name for name in ops.SERVED if name not in NOT_EVERYWHERE]
+NOT_EVERYWHERE = ("deepspeed_shm_comm", "pin_memory", "utils", "reflow_cpu_adam", "reflow_cpu_lion")
+FIRST_RELEASES = {"evoformer_attn": "0.10.3", "cpu_lion": "0.11.0", "fused_lion": "0.11.0", "fp_quantizer": "0.14.1"}
+FIRST_RELEASES |= dict.fromkeys(("inference_core_ops", "ragged_ops", "ragged_device_ops", "cutlass_ops"), "0.12.0")
+IN_THIS_RELEASE = [
+    name
+    for name in ops.SERVED
+    if name not in (*NOT_EVERYWHERE, *["sparse_attn"] * deepspeed_is_at_least("0.19.7"))
+    and deepspeed_is_at_least(FIRST_RELEASES.get(name, "0"))
+]
 
 
 def test_starting_python_imports_nothing_but_the_hook():
@@ -45,11 +44,11 @@ def test_starting_python_imports_nothing_but_the_hook():
     ],
 )
 def test_ds_report_shows_our_version_and_ops(command):
-    rows = re.findall(r"^opforge (\w+).* \.+ (.*)", run(*command, OPFORGE_NATIVE="cpu_lion").stdout, re.MULTILINE)
+    rows = re.findall(r"^opforge (\w+).* \.+ (.*)", run(*command, OPFORGE_NATIVE="fused_lamb").stdout, re.MULTILINE)
     assert [name for name, _ in rows] == ["version", "serves", "leaves"]
     version, served, native = (value.split(", ") for _, value in rows)
-    assert (version, native) == ([opforge.__version__], ["cpu_lion"])
-    assert {*IN_THIS_RELEASE} - {*served} == {"cpu_lion"}
+    assert (version, native) == ([opforge.__version__], ["fused_lamb"])
+    assert {*IN_THIS_RELEASE} - {*served} == {"fused_lamb"}
 
 
 def test_importing_compiles_nothing_and_starts_no_process():
@@ -99,7 +98,7 @@ import deepspeed
 from deepspeed.ops.op_builder import InferenceBuilder
 assert InferenceBuilder().is_compatible() is False
 for name in ("fused_adam", "fp_quantizer", "evoformer_attn", "spatial_inference"):
-    assert deepspeed.ops.__compatible_ops__.get(name, name == "fp_quantizer"), name
+    assert deepspeed.ops.__compatible_ops__.get(name, name in ("fp_quantizer", "evoformer_attn")), name
 InferenceBuilder().load()
 """
     settings = {"accelerator": "cuda", "CXX": "absent++", "OPFORGE_NATIVE": "transformer_inference"}

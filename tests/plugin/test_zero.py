@@ -14,6 +14,9 @@ pytestmark = [pytest.mark.deepspeed, pytest.mark.engine]
 ON_CPU = list(itertools.product((0, 1, 2, 3), (False, True), ("fp32", "bf16")))
 ON_GPU = list(itertools.product((1, 2, 3), (False, True), ("fp32", "bf16", "fp16")))
 LAUNCHES = [("deepspeed", 2), *(pytest.param(("torchrun", ranks), marks=pytest.mark.slow) for ranks in (1, 2))]
+if not deepspeed_is_at_least("0.14.1"):
+    # These reduce only a GPU's tensors without ZeRO. The gloo of their time lacks bfloat16 and ZeRO-3's all-gather.
+    ON_CPU, LAUNCHES = [case for case in ON_CPU if case[0] in (1, 2) and case[2] == "fp32"], [("python", 1)]
 
 
 def _jobs(cases):

@@ -12,6 +12,7 @@ from support import gpus, training
 from support.processes import leave_process_group
 
 from opforge import optim
+from opforge.tensors import size_in_bytes
 
 FOLDER = Path(sys.argv[2])
 GPU = gpus.for_a_script(bucket_size=200)
@@ -56,7 +57,7 @@ def watch_loading(cls, method, optimizer_of):
         optimizer = optimizer_of(self)
         tensors = [tensor for state in optimizer.state.values() for tensor in state.values()]
         if tensors and optimizer._offload:
-            largest = max(tensor.nbytes for tensor in tensors)
+            largest = max(size_in_bytes(tensor) for tensor in tensors)
             loads.append({"peak": peak, "largest": largest, "on host": all(tensor.is_cpu for tensor in tensors)})
 
     setattr(cls, method, watched)

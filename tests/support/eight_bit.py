@@ -20,7 +20,7 @@ def _moved(numbers, steps, bits):
 def moment(state, name):
     codes = state[f"{name}_codes"].cpu()
     order = state.get(f"{name}_order", tuple(range(codes.dim())))
-    scales = torch.empty_permuted(codes.shape, order)
+    scales = torch.empty([codes.shape[n] for n in order]).permute([order.index(n) for n in range(len(order))])
     spread = state[f"{name}_scales"].cpu().repeat_interleave(BLOCK)[: codes.numel()]
     scales.permute(order).view(-1).copy_(spread)
     if name not in SIGNED:

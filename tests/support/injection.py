@@ -8,6 +8,7 @@ import torch
 
 from opforge.ops import graph_capture
 from support.layers import assert_near
+from support.processes import deepspeed_is_at_least
 
 VOCABULARY = 97
 # Two layers and the head are about twenty rounded steps deep, as `layers.BLOCK` counts them.
@@ -63,6 +64,9 @@ def inject(model, dtype=torch.float32, **options):
     """
     import deepspeed
 
+    heads = model.config.num_attention_heads
+    if getattr(model.config, "num_key_value_heads", heads) != heads and not deepspeed_is_at_least("0.11"):
+        pytest.skip("DeepSpeed refuses grouped heads")
     reference = copy.deepcopy(model.to(dtype)).float()
     engine = deepspeed.init_inference(model, dtype=dtype, replace_with_kernel_inject=True, **options)
     assert any("DeepSpeed" in type(module).__name__ for module in engine.module.modules())

@@ -1,8 +1,6 @@
 """Look at generated code, and switch off parts of the runtime."""
 
 import contextlib
-import shutil
-import subprocess
 import sys
 
 from opforge.compiler.codegen import cpu as cpu_codegen
@@ -19,13 +17,6 @@ def ptx_of(graph, group_size, capability, entries=1):
     return cuda.assemble(
         gpu.generate(cuda.program(graph, group_size, entries, []), cuda.machine(capability)), capability
     )
-
-
-def assemble_with_ptxas(ptx, folder):
-    """Where NVIDIA's assembler is installed, it must accept the code."""
-    if shutil.which("ptxas"):
-        (folder / "kernel.ptx").write_text(ptx)
-        subprocess.run(["ptxas", "-arch=sm_80", "kernel.ptx"], cwd=folder, check=True)
 
 
 @contextlib.contextmanager

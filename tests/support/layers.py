@@ -8,6 +8,7 @@ import torch
 from opforge.compiler.runtime import backends
 from opforge.ops.layers import attention as kernels
 from opforge.ops.layers import kernels as own_kernels
+from opforge.torch_internals import itemsize
 from support import simulated_gpu
 
 PATHS = ["plain", "imitated", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "cuda-plain"))]
@@ -23,7 +24,7 @@ def assert_near(results, references, steps):
     assert results.keys() == references.keys()
     for name, exact in references.items():
         result, exact = results[name].detach().cpu(), exact.detach().cpu()
-        eps = torch.finfo(result.dtype).eps * (_FLOAT32_SUMS if result.dtype.itemsize >= 4 else 1)
+        eps = torch.finfo(result.dtype).eps * (_FLOAT32_SUMS if itemsize(result.dtype) >= 4 else 1)
         allowed = steps * eps * exact.abs().max().item()
         torch.testing.assert_close(
             result.double(), exact, rtol=0, atol=allowed, msg=lambda text, n=name: f"{n}: {text}"

@@ -7,6 +7,8 @@ import os
 import pytest
 import torch
 
+from opforge.tensors import size_in_bytes
+
 HUGE = 2**31 + 4099
 _WINDOW = 2**24
 _MAP_FIXED = 0x10
@@ -30,7 +32,7 @@ def huge(value, device):
         window.truncate(2 * _WINDOW)
         for part in tensor.split(_WINDOW)[1:-2]:
             access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | mmap.MAP_POPULATE | _MAP_FIXED
-            assert remap(part.data_ptr(), part.nbytes, access, flags, window.fileno(), 0) == part.data_ptr()
+            assert remap(part.data_ptr(), size_in_bytes(part), access, flags, window.fileno(), 0) == part.data_ptr()
     for part in (*own_parts(tensor), tensor[_WINDOW : 2 * _WINDOW]):
         part.fill_(value)
     return tensor

@@ -10,8 +10,10 @@ import sys
 import tempfile
 import time
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
+import pytest
 import torch
 from packaging.version import Version
 
@@ -29,7 +31,7 @@ def _bare_folder():
     folder = Path(tempfile.mkdtemp(prefix="opforge-bare-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     (folder / "tools").mkdir()
-    for tool in filter(shutil.which, _ORDINARY_TOOLS):
+    for tool in filter(shutil.which, _ORDINARY_TOOLS * (os.name == "posix")):
         (folder / "tools" / tool).symlink_to(shutil.which(tool))
     return folder
 
@@ -38,9 +40,10 @@ def environment(*, toolchain=False, accelerator="cpu", **extra):
     """Without a toolchain there is no compiler, ninja or CUDA toolkit to find, and no earlier build."""
     ours = ("OPFORGE_", "DS_", "MASTER_", "LOCAL_", "RANK", "WORLD_SIZE")
     env = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
-    # DeepSpeed 0.14.0 has no CPU accelerator that works without Intel's extension.
-    env["DS_ACCELERATOR"] = accelerator if deepspeed_is_at_least("0.14.1") else "cuda"
-    env |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    has_cpu_accelerator = deepspeed_is_at_least("0.14.1") or find_spec("intel_extension_for_pytorch")
+    env["DS_ACCELERATOR"] = accelerator if has_cpu_accelerator else "cuda"
+    if loopback := {"linux": "lo", "darwin": "lo0"}.get(sys.platform):
+        env |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
     env["PYTHONPATH"] = os.pathsep.join(filter(None, (env.get("PYTHONPATH"), str(ROOT / "tests"))))
     if accelerator == "cpu":
         env["CUDA_VISIBLE_DEVICES"] = ""
@@ -93,6 +96,8 @@ def launch(launcher, ranks, script, *arguments, **settings):
             "MASTER_PORT": port,
         }
         return run(*command, **alone, **settings)
+    if os.name == "nt":
+        pytest.skip("the launchers are not tested on Windows")
     address = ("--master_addr", "127.0.0.1", "--master_port", port)
     if launcher == "torchrun":
         return run("-m", "torch.distributed.run", "--nproc_per_node", ranks, *address, *command, **settings)

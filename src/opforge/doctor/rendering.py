@@ -10,7 +10,7 @@ from rich.text import Text
 
 from opforge.doctor.findings import Finding
 from opforge.doctor.logs.explain import Explanation
-from opforge.doctor.versions import TITLES
+from opforge.host.supported import TITLES
 
 if TYPE_CHECKING:
     from opforge.doctor.report.collect import OpStatus, Report, Toolchain

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import psutil
 
 _KEPT_BYTES = 1 << 20
+_WINDOWS_CRASH = 0xC0000000
 
 
 class Outcome(NamedTuple):
@@ -54,6 +55,8 @@ def run(command: Sequence[str | Path], scratch: Path, env: Mapping[str, str], se
 
 
 def _ending(program: str | Path, status: int) -> str:
+    if status >= _WINDOWS_CRASH:
+        return f"\nerror: {program} died with status {status:#X}"
     if status >= 0:
         return ""
     return f"\nerror: {program} died. Caught signal {-status} ({signal.strsignal(-status)})"

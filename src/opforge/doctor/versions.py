@@ -5,8 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
-SUPPORTED = {"python": (3, 10), "torch": (2, 2), "deepspeed": (0, 14)}
-TITLES = {"python": "Python", "torch": "torch", "deepspeed": "DeepSpeed"}
+from opforge.host import supported
 
 # From each CUDA release on. 11.4 and 11.5 claim GCC 11, but cannot parse its headers.
 _NEWEST_GCC = {(0, 0): 6, (10, 0): 7, (10, 1): 8, (11, 0): 9, (11, 1): 10, (11, 6): 11, (12, 3): 12, (12, 4): 13}
@@ -61,8 +60,6 @@ def was_dropped(arch: str, facts: Mapping[str, str]) -> bool | None:
 
 def too_old(facts: Mapping[str, str]) -> list[str]:
     """What would have to be upgraded before opforge can be used."""
-    old = {name for name, least in SUPPORTED.items() if name in facts and numbers(facts[name]) < least}
-    # torch 2.2 was not built for any CUDA before 11.8.
-    if "torch" not in facts and numbers(facts.get("torch_cuda", "99")) < (11, 8):
-        old.add("torch")
-    return [f"{TITLES[name]} to {major}.{minor} or newer" for name, (major, minor) in SUPPORTED.items() if name in old]
+    # torch 2.0 was not built for any CUDA before 11.7.
+    implied = {"torch": "1"} if numbers(facts.get("torch_cuda", "99")) < (11, 7) else {}
+    return supported.upgrades({**implied, **facts})

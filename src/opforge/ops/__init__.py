@@ -30,6 +30,9 @@ def _with_matrix_work(name: str, builder: str, module: str, compiled_for: tuple[
     return Op(name, builder, (module,), "accelerator", compiled_for, has_matrix_work=True)
 
 
+UNAVAILABLE = dict.fromkeys(("async_io", "gds") * (os.name == "nt"), "does not work on Windows; use Linux or WSL")
+"""The ops that neither we nor DeepSpeed have for this system, and why."""
+
 SERVED = {
     op.name: op
     for op in (
@@ -59,7 +62,7 @@ SERVED = {
         _with_matrix_work("ragged_device_ops", "RaggedOpsBuilder", "inference.fastgen.device_ops"),
         _with_matrix_work("cutlass_ops", "InferenceCutlassBuilder", "inference.fastgen.cutlass_ops"),
     )
-    if os.name == "posix" or op.runs_on not in ("files", "memory")
+    if op.name not in UNAVAILABLE
 }
 
 
@@ -111,3 +114,13 @@ def describe(name: str, accelerator: str) -> str:
     if device.type not in SERVED[name].compiled_for:
         return f"handed to torch's own {device.type.upper()} kernels"
     return "torch's own matrix kernels; the rest is " * SERVED[name].has_matrix_work + compiler.describe(device)
+
+
+def obstacle(name: str, accelerator: str) -> str | None:
+    """Why the op's kernels cannot be compiled for its device, where DeepSpeed's own op would then be faster."""
+    from opforge import compiler
+
+    op, device = SERVED[name], device_of(name, accelerator)
+    # FastGen's native ops need a package that is for NVIDIA's GPUs alone, and cannot be mixed with ours.
+    has_rival = op.runs_on in ("cpu", "accelerator") and not op.modules[0].startswith("inference.fastgen")
+    return compiler.obstacle(device) if has_rival and device.type in op.compiled_for else None

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
+import logging
 import os
 import threading
 import time
@@ -17,6 +19,7 @@ from opforge.compiler import can_compile, new_stream
 from opforge.host.threads import cached_property
 
 Recorded = TypeVar("Recorded")
+_log = logging.getLogger("opforge")
 
 
 class Stream:
@@ -80,9 +83,16 @@ def is_on() -> bool:
     return setting != "0"
 
 
+@functools.cache
+def _can_capture() -> bool:
+    if not torch_internals.can_capture_by_thread:
+        _log.warning("opforge's layers and inference are slower, because their CUDA graphs need torch 2.1 or newer")
+    return torch_internals.can_capture_by_thread
+
+
 def stream_of(device: torch.device, kind: type[AnyStream] = Stream) -> AnyStream | None:  # type: ignore[assignment]
     """The current stream, unless nothing can be recorded or replayed there now."""
-    if device.type != "cuda" or torch_internals.has_dispatch_mode():
+    if device.type != "cuda" or torch_internals.has_dispatch_mode() or not _can_capture():
         return None
     if device.index != torch.cuda.current_device() or torch.cuda.is_current_stream_capturing():
         return None

@@ -27,6 +27,8 @@ from opforge.torch_internals import declare_unscaling, disable_dynamo, has_mode,
 Params = Iterable[Tensor] | Iterable[ParamGroup] | Iterable[tuple[str, Tensor]]
 Loss = TypeVar("Loss")
 _OUR_KEYS = {*OFF, "opforge_rule", "opforge_format"}
+_HAS_STATE_DICT_HOOKS = hasattr(Optimizer, "register_load_state_dict_pre_hook")
+"""From torch 2.1 on."""
 
 
 class CompiledOptimizer(Optimizer):
@@ -121,6 +123,8 @@ class CompiledOptimizer(Optimizer):
             with outside_modes(self._parameters()):
                 return checkpoints.to_save(plain_states(saved), self.param_groups, self._update)
 
+        if not _HAS_STATE_DICT_HOOKS:
+            return finish(self, Optimizer.state_dict(self))
         # As the first hook, so that the user's own hooks see what is saved.
         with self.register_state_dict_post_hook(finish, prepend=True):
             return Optimizer.state_dict(self)
@@ -135,6 +139,9 @@ class CompiledOptimizer(Optimizer):
             return loaded.state_dict
 
         self._complete_groups()
+        if not _HAS_STATE_DICT_HOOKS:
+            Optimizer.load_state_dict(self, convert(self, state_dict))
+            return
         # As the last hook, so that the user's own hooks see the dict as it was saved.
         with self.register_load_state_dict_pre_hook(convert):
             Optimizer.load_state_dict(self, state_dict)

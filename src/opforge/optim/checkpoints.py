@@ -28,6 +28,10 @@ class Converted:
 
     state: State
 
+    def __deepcopy__(self, memo: object) -> Converted:
+        """torch 2.0 would copy all the state once more."""
+        return self
+
 
 class Loaded(NamedTuple):
     state_dict: dict[str, Any]

@@ -18,6 +18,7 @@ from opforge.optim.updates import Update
 from opforge.rules import blocks
 from opforge.rules.codecs import WEIGHTS, StoredTensor, per_block
 from opforge.rules.precision import index_from, multiples, random_words
+from opforge.torch_internals import itemsize
 
 _NOISE_KEYS = ("seed_low", "seed_high", "tensor_id")
 FIRST_INDEX = ("first_index_low", "first_index_high")
@@ -53,7 +54,7 @@ def step_graph(variant: Variant, scalars: tuple[str, ...], device_scalars: tuple
 
 def with_formats(signature: Signature, stored: Sequence[StoredTensor]) -> Signature:
     """Say which of its tensors are the codes and scales of 8-bit state."""
-    codes = tuple(each.name for each in stored if each.dtype.itemsize == 1)
+    codes = tuple(each.name for each in stored if itemsize(each.dtype) == 1)
     scales = tuple(each.name for each in stored if each.shape is per_block)
     return dataclasses.replace(signature, codes=codes, scales=scales, group_size=blocks.SIZE * bool(scales))
 

@@ -18,7 +18,7 @@ from opforge.optim.graphs import with_formats
 from opforge.optim.state import HALVES, State, StateSpec, beside_the_weights, blocks_for, values_for
 from opforge.rules import blocks, precision
 from opforge.rules.codecs import WEIGHTS, Blocks, StoredTensor, like_parameter, per_block
-from opforge.torch_internals import dtensor_like, is_dtensor
+from opforge.torch_internals import dtensor_like, empty_permuted, is_dtensor
 
 Order = tuple[int, ...] | None
 """The dimensions from outermost to innermost, in which elements are cut into blocks. None is the usual order."""
@@ -125,7 +125,7 @@ def _run(
             raise ValueError(f"the state's {name} must be a tensor of its parameter's shape, {tuple(param.shape)}")
     parts = {name: local(source).detach() for name, source in sources.items()}
     device, dimensions = next(iter(parts.values())).device, order or tuple(range(len(shape)))
-    result = torch.empty_permuted(shape, dimensions, dtype=dtype, device=device)
+    result = empty_permuted(shape, dimensions, dtype=dtype, device=device)
     operands = [result, *(values_for(device, name, part).to_dense().to(device) for name, part in parts.items())]
     operands = [each.permute(*dimensions) if order else each for each in operands]
     CallSite().prepare(graph, [*operands, *(each.to(device) for each in scales)])(())

@@ -16,7 +16,8 @@ from opforge.optim.clipping import Clipping, Mode
 from opforge.optim.graphs import Variant
 from opforge.optim.state import State
 from opforge.optim.updates import LinearRule
-from opforge.torch_internals import sparse_parts
+from opforge.tensors import size_in_bytes
+from opforge.torch_internals import coalesced_tensor, sparse_parts
 from opforge.workspace import Workspace, writing_to
 
 _EXACT = ({torch.float32}, {torch.float64})
@@ -125,7 +126,7 @@ class SparseStep(BatchStep):
         new = {name: _editable(value.to(self._state[name].device)) for name, value in new.items()}
         # torch may make the values contiguous, and scale them.
         values = sparse_parts(change)[1]
-        workspace.set_aside(weights.device, 2 * values.nbytes * (values.is_cuda or not values.is_contiguous()))
+        workspace.set_aside(weights.device, 2 * size_in_bytes(values) * (values.is_cuda or not values.is_contiguous()))
 
         def write() -> None:
             with writing_to([weights]):
@@ -144,8 +145,7 @@ class SparseStep(BatchStep):
         for name, target, new in zip(("param", *self.variant.state.names), self._stored, self._rows, strict=True):
             indices, new = self._indices.to(target.device), (new[:rows] if new.dim() else new).to(target.device)
             if target.is_sparse:
-                options: dict[str, Any] = {"is_coalesced": True, "check_invariants": False}
-                replaced[name] = _editable(torch.sparse_coo_tensor(indices, new, target.shape, **options))
+                replaced[name] = _editable(coalesced_tensor(indices, new, target.shape))
             else:
                 copies.append((target, indices, new))
         return functools.partial(self._scatter, copies, replaced)

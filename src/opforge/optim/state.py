@@ -18,6 +18,7 @@ from opforge.optim.options import ParamGroup
 from opforge.optim.updates import Slot
 from opforge.rules import codecs
 from opforge.rules.codecs import WEIGHTS, Codec, StoredTensor, like_parameter
+from opforge.torch_internals import itemsize
 
 State = dict[str, Any]
 
@@ -83,7 +84,7 @@ class StateSpec:
     def lacking_bytes(self, state: State, param: Tensor) -> int:
         """How much memory the tensors that are yet to be made will take on this rank."""
         shape, lacking = local(param).shape, (each for each in self.tensors if state.get(each.name) is None)
-        return sum(each.shape(shape).numel() * each.dtype.itemsize for each in lacking)
+        return sum(each.shape(shape).numel() * itemsize(each.dtype) for each in lacking)
 
 
 def state_spec(slots: Sequence[Slot], group: ParamGroup, dtype: torch.dtype) -> StateSpec:

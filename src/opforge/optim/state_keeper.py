@@ -17,7 +17,7 @@ from opforge.optim.batches import local
 from opforge.optim.options import ParamGroup
 from opforge.optim.state import State, StateSpec, StepCounts, beside_the_weights, converted, expected_shape, new_tensor
 from opforge.rules.codecs import WEIGHTS, StoredTensor
-from opforge.torch_internals import is_dtensor
+from opforge.torch_internals import is_dtensor, itemsize
 
 States = MutableMapping[Tensor, State]
 Changes = dict[str, Callable[[], object] | None]
@@ -181,7 +181,11 @@ def _conversion(
         return
     dtype = stored.dtype
     # More bits than ours do no harm, unless the noise is made for fewer.
-    if value.dtype is not dtype and value.itemsize > dtype.itemsize and not (new_dtype or target.spec.uses_noise):
+    if (
+        value.dtype is not dtype
+        and value.element_size() > itemsize(dtype)
+        and not (new_dtype or target.spec.uses_noise)
+    ):
         dtype = value.dtype
     is_elsewhere = local(value).device != (local(param).device if is_dtensor(value) else target.device)
     if densifies or is_elsewhere or value.dtype is not dtype or new_strides:

@@ -56,9 +56,12 @@ def _wanted(name: str) -> bool:
 def _module_has_run(module: "ModuleType") -> None:
     # Other projects have a top-level op_builder too, and so does DeepSpeed's own setup.py.
     if _wanted(module.__name__) and ("deepspeed" in sys.modules or not module.__name__.startswith("op_builder")):
-        from opforge.plugin import patches
+        from opforge.plugin import old_releases
 
-        patches.apply(module)
+        if old_releases.may_patch(module.__name__):
+            from opforge.plugin import patches
+
+            patches.apply(module)
 
 
 class _Finder:

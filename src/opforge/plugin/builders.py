@@ -20,12 +20,18 @@ _log = logging.getLogger("opforge")
 # Builders in other folders belong to other vendors' accelerators, which bring their own kernels.
 _CUDA_OR_CPU_BUILDER = re.compile(r"(deepspeed\.ops\.)?op_builder(\.cpu)?\.\w+")
 
+# Apple's GPUs have a fused_adam of their own, but their host ops are the usual C++.
+_APPLE_BUILDER = re.compile(r"(deepspeed\.ops\.)?op_builder\.mps\.\w+")
+
 # A native gds or async_io needs the symbols of these, so it gets DeepSpeed's own when it asks.
 _LINKED_TO = ("async_io", "pin_memory")
 
 _bases: list[type] = []
 _wanted: ContextVar[str | None] = ContextVar("the outermost native op that is being probed or loaded", default=None)
 _guarded: ContextVar[object] = ContextVar("the builder whose build is under way", default=None)
+_trying_native: ContextVar[str | None] = ContextVar("the op whose native version is being tried", default=None)
+_loaded: dict[str, ModuleType] = {}
+"""What each served op has turned out to be: ours or, where we cannot compile, DeepSpeed's own."""
 
 
 def is_active() -> bool:
@@ -38,8 +44,20 @@ def _served_ops() -> dict[str, ops.Op]:
 
 
 def is_served(name: str) -> bool:
-    """Whether DeepSpeed gets our op of this name, on the accelerator in use."""
+    """Whether DeepSpeed can get our op of this name, on the accelerator in use."""
     return name in _served_builders()
+
+
+def native_comes_first(name: str) -> bool:
+    """For a served op: whether DeepSpeed gets ours only if its own cannot be built."""
+    return bool(_obstacle(_served_builders()[name]))
+
+
+def gets_ours(name: str) -> bool:
+    """For a served op. Where the native one comes first, this has to try that."""
+    if name not in _loaded and native_comes_first(name):
+        _served_builders()[name].load()
+    return name not in _loaded or _loaded[name].__name__.startswith("opforge.")
 
 
 def warn_about_unknown_native_ops() -> None:
@@ -51,15 +69,20 @@ def warn_about_unknown_native_ops() -> None:
         )
 
 
+def _home(builder: Any) -> str:
+    """The module of DeepSpeed's that the builder's class is from, or derives from."""
+    return next(cls.__module__ for cls in type(builder).__mro__ if "op_builder." in cls.__module__)
+
+
 def _is_for_cuda_or_cpu(builder: Any) -> bool:
-    modules = (cls.__module__ for cls in type(builder).__mro__)
-    return bool(_CUDA_OR_CPU_BUILDER.fullmatch(next(module for module in modules if "op_builder." in module)))
+    return bool(_CUDA_OR_CPU_BUILDER.fullmatch(_home(builder)))
 
 
 def _serves(builder: Any) -> bool:
-    if getattr(builder, "name", None) in _LINKED_TO and _wanted.get():
+    op = _served_ops().get(getattr(builder, "name", ""))
+    if op is None or op.name == _trying_native.get() or (op.name in _LINKED_TO and _wanted.get()):
         return False
-    return getattr(builder, "name", None) in _served_ops() and _is_for_cuda_or_cpu(builder)
+    return _is_for_cuda_or_cpu(builder) or (op.runs_on == "cpu" and bool(_APPLE_BUILDER.fullmatch(_home(builder))))
 
 
 @contextlib.contextmanager
@@ -71,12 +94,32 @@ def _setting(variable: ContextVar[Any], value: object) -> Iterator[None]:
         variable.reset(token)
 
 
-@functools.cache
-def _serve(name: str) -> ModuleType:
+def _accelerator() -> str:
     from deepspeed.accelerator import get_accelerator
 
+    return str(get_accelerator().device_name())
+
+
+def _obstacle(builder: Any) -> str | None:
+    has_native_op = type(builder).__module__ != __name__
+    return ops.obstacle(builder.name, _accelerator()) if has_native_op else None
+
+
+def _serve(builder: Any, load_native: Callable[[], ModuleType]) -> ModuleType:
+    """Choose between our op and DeepSpeed's, and say which."""
+    name, failure = builder.name, ""
+    if obstacle := _obstacle(builder):
+        try:
+            with _setting(_trying_native, name):
+                module = load_native()
+        except Exception as error:
+            # The guard's message, with the cause and the fix, or a prebuilt op's failure to load.
+            failure = f". Ours serves because the native op, which would be faster, failed:\n{error}"
+        else:
+            print(f"[opforge] {name}: DeepSpeed's own op, as ours would be slower: {obstacle}", file=sys.stderr)
+            return module
     module = ops.load(name)
-    print(f"[opforge] {name}: {ops.describe(name, get_accelerator().device_name())}", file=sys.stderr)
+    print(f"[opforge] {name}: {ops.describe(name, _accelerator())}{failure}", file=sys.stderr)
     return module
 
 
@@ -111,10 +154,15 @@ def _patch_class(cls: type) -> None:
 def _wrap_load(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def load(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if _serves(self):
-            return _serve(self.name)
-        with _setting(_wanted, _wanted.get() or self.name):
-            return original(self, *args, **kwargs)
+        def load_native() -> Any:
+            with _setting(_wanted, _wanted.get() or self.name):
+                return original(self, *args, **kwargs)
+
+        if reason := ops.UNAVAILABLE.get(getattr(self, "name", "")):
+            raise NotImplementedError(f"DeepSpeed's {self.name} op {reason}")
+        if not _serves(self):
+            return load_native()
+        return _loaded.get(self.name) or _loaded.setdefault(self.name, _serve(self, load_native))
 
     return load
 

@@ -11,6 +11,7 @@ import torch
 from opforge.compiler.language.vocabulary import Value, dithered
 from opforge.rules import blocks
 from opforge.rules.precision import current_master, joined, split
+from opforge.torch_internals import itemsize
 
 WEIGHTS = "param"
 """The name of the weights, in a rule and as a start value."""
@@ -39,7 +40,7 @@ class StoredTensor(NamedTuple):
     @property
     def holds_bits(self) -> bool:
         """True for codes and scales, which lose their meaning in another dtype."""
-        return self.dtype.itemsize == 1 or self.shape is per_block
+        return itemsize(self.dtype) == 1 or self.shape is per_block
 
 
 @dataclass(frozen=True)

@@ -9,16 +9,19 @@ import logging
 import mmap
 import operator
 import os
+import sys
 import weakref
 
 import torch
 from torch import Tensor
 
-from opforge.tensors import is_in_memory
-from opforge.torch_internals import is_symbolic_zero
+from opforge.tensors import is_in_memory, size_in_bytes
+from opforge.torch_internals import is_symbolic_zero, itemsize
 
 _log = logging.getLogger("opforge")
 _HUGE_PAGE = 2 << 20
+# A writable mapping would be shared with forked children. Windows has none, and cannot pin copy-on-write pages.
+_PRIVATE = mmap.ACCESS_WRITE if sys.platform == "win32" else mmap.ACCESS_COPY
 
 _locked: dict[int, tuple[int, weakref.ref[mmap.mmap]]] = {}
 """Sizes by address. It keeps neither a tensor nor its memory alive."""
@@ -26,13 +29,24 @@ _locked: dict[int, tuple[int, weakref.ref[mmap.mmap]]] = {}
 
 @functools.cache
 def libc() -> ctypes.CDLL:
+    if sys.platform == "win32":
+        raise NotImplementedError("opforge's file transfers need Linux or macOS")
     return ctypes.CDLL(None, use_errno=True)
+
+
+def _lock_pages(address: int, size: int, lock: bool) -> str | None:
+    """Lock or unlock them, and return what went wrong."""
+    span = ctypes.c_void_p(address), ctypes.c_size_t(size)
+    if sys.platform == "win32":
+        done = ctypes.WinDLL("kernel32", use_last_error=True)["VirtualLock" if lock else "VirtualUnlock"](*span)
+        return None if done else ctypes.FormatError(ctypes.get_last_error())
+    return os.strerror(ctypes.get_errno()) if libc()["mlock" if lock else "munlock"](*span) else None
 
 
 def pages(size: int) -> mmap.mmap:
     """New memory, on huge pages where the system has them. It lasts as long as any tensor that uses it."""
     try:
-        memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+        memory = mmap.mmap(-1, size, access=_PRIVATE)
     except (OSError, OverflowError) as error:
         raise MemoryError(f"cannot allocate {size:,} bytes of host memory: {error}") from error
     if size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
@@ -43,7 +57,7 @@ def pages(size: int) -> mmap.mmap:
 
 
 def _map(count: int, dtype: torch.dtype) -> tuple[Tensor, mmap.mmap]:
-    memory = pages(count * dtype.itemsize)
+    memory = pages(count * itemsize(dtype))
     return torch.frombuffer(memory, dtype=dtype), memory
 
 
@@ -65,18 +79,18 @@ def locked(count: int, dtype: torch.dtype) -> Tensor:
         if record.get(address, (0, None))[1] is reference:
             record.pop(address, None)
 
-    record[address] = tensor.nbytes, weakref.ref(memory, forget)
-    if libc().mlock(ctypes.c_void_p(address), ctypes.c_size_t(tensor.nbytes)):
-        _warn_about_the_limit(ctypes.get_errno())
+    record[address] = size_in_bytes(tensor), weakref.ref(memory, forget)
+    if failure := _lock_pages(address, size_in_bytes(tensor), lock=True):
+        _warn_about_the_limit(failure)
     return tensor
 
 
 @functools.cache
-def _warn_about_the_limit(code: int) -> None:
+def _warn_about_the_limit(failure: str) -> None:
     _log.warning(
-        "opforge cannot lock its buffers in memory (%s), so the system may swap them out. Results are not "
-        "affected. Raise `ulimit -l`, or in Docker pass --ulimit memlock=-1",
-        os.strerror(code),
+        "opforge cannot lock its buffers in memory (%s), so the system may swap them out. Results are not affected.%s",
+        failure,
+        "" if sys.platform == "win32" else " Raise `ulimit -l`, or in Docker pass --ulimit memlock=-1",
     )
 
 
@@ -85,7 +99,7 @@ def unlock(address: int) -> bool:
     size, reference = _locked.pop(address, (0, None))
     if reference is None or (memory := reference()) is None:
         return False
-    libc().munlock(ctypes.c_void_p(address), ctypes.c_size_t(size))
+    _lock_pages(address, size, lock=False)
     del memory
     return True
 

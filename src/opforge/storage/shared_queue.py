@@ -44,7 +44,7 @@ SIZE = ctypes.sizeof(_ControlBlock)
 @functools.cache
 def _libc() -> ctypes.CDLL:
     if sys.platform != "linux":
-        raise NotImplementedError("semaphores in shared memory need Linux")
+        raise NotImplementedError("ZenFlow's worker needs Linux, for its semaphores in shared memory")
     return ctypes.CDLL(None, use_errno=True)
 
 

@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support.kernels import assemble_with_ptxas, cpu_assembly, ptx_of, without_openmp
+from support.kernels import cpu_assembly, ptx_of, without_openmp
 from support.numerics import assert_same
+from support.ptxas import assemble_if_installed
 
 from opforge.compiler import Dispatcher, Layout, Packed, Work, trace_groups
 from opforge.compiler.language.vocabulary import group_max
@@ -16,6 +17,7 @@ from opforge.compiler.runtime import cpu, cuda, llvm
 from opforge.ops.quantization import fp_quantizer, quantizer
 from opforge.ops.quantization import graphs as quantizer_graphs
 from opforge.rules.quantization import SmallFloat
+from opforge.torch_internals import itemsize
 
 REALS = Layout(torch.float32)
 KERNELS = {
@@ -56,7 +58,7 @@ def test_packing(each_schedule, format):
 
     def convert(tensor, source, target, dtype):
         graph = trace_groups("copy", copy, {"source": source, "target": target})
-        shape = (3, target.row_bytes(40) // dtype.itemsize)
+        shape = (3, target.row_bytes(40) // itemsize(dtype))
         return Dispatcher(lambda *_: Work(graph, 3, 40, [(shape, dtype)]))("copy", (tensor,), ())[0]
 
     words = torch.randint(1 << format.bits, (3, 40), dtype=torch.int32, device=each_schedule)
@@ -78,13 +80,13 @@ def test_cpu_code_calls_no_library(kernel, triple):
 @pytest.mark.parametrize(
     ("capability", "header"), [(6, "6.0\n.target sm_50"), (9, "7.0\n.target sm_80")], ids=["old", "new"]
 )
-def test_ptx(kernel, size, capability, header, tmp_path):
+def test_ptx(kernel, size, capability, header):
     ptx = ptx_of(KERNELS[kernel], size, capability)
     assert f".version {header}\n" in ptx
     assert f".maxntid {cuda.program(KERNELS[kernel], size, 1, []).schedule.threads}" in ptx
     assert re.search(r"st\.global\.(v4\.[bfu]32|v2\.[bu]64)", ptx)
     assert not re.search(r"\.extern|\.local|approx|\.ftz|(mul|add|sub)\.f(16|32)", ptx)
-    assemble_with_ptxas(ptx, tmp_path)
+    assemble_if_installed(ptx)
 
 
 def test_no_store_narrows_a_register():

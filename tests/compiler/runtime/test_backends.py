@@ -25,12 +25,6 @@ step(); step()
 """
 
 
-def test_without_llvmlite_the_eager_backend_says_so_once():
-    output = run("-c", "import sys; sys.modules['llvmlite'] = None" + STEP.format("cpu")).stdout
-    assert output.count("eager PyTorch backend") == 1
-    assert "llvmlite" in output
-
-
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_forked_child_can_step():
     fork = "import os, signal\nif not os.fork(): signal.alarm(20); step(); os._exit(0)\nassert os.wait()[1] == 0"

@@ -1,7 +1,6 @@
 """Odd tensors give the right answer, and impossible ones an error with nothing changed."""
 
 import gc
-import weakref
 
 import pytest
 import torch
@@ -9,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.memory import HUGE, huge, own_parts
 from support.numerics import DTYPES, assert_rounds_to, assert_same
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_map
 
 from opforge import optim, torch_internals
@@ -195,10 +195,10 @@ def test_a_launch_keeps_its_tensors_alive(device, each_tier):
 def test_a_site_keeps_no_tensor_alive(device):
     site, y = CallSite(), torch.zeros(5, device=device)
     axpy(y, y.clone(), site=site)
-    storage = weakref.ref(y.untyped_storage())
+    storage = StorageWeakRef(y.untyped_storage())
     del y
     gc.collect()
-    assert storage() is None
+    assert storage.expired()
 
 
 def test_autograd_notices_the_write(backend):

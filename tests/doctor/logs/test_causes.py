@@ -177,9 +177,9 @@ def test_a_missing_package_is_not_taken_for_the_transformer_op(module):
     ("log", "upgrade"),
     [
         (NO_HEADERS.replace("python3.11", "python3.8").replace("py311", "py38"), "Python to 3.10"),
-        ("torch version .................... 2.0.1\n" + NO_HEADERS, "torch to 2.2"),
-        (NO_HEADERS.replace("cu121", "cu117").replace("with 12.1", "with 11.7"), "torch to 2.2"),
-        ("DeepSpeed info: version=0.9.5, git-hash=unknown\n" + NO_HEADERS, "DeepSpeed to 0.14"),
+        ("torch version .................... 1.13.1\n" + NO_HEADERS, "torch to 2.0"),
+        (NO_HEADERS.replace("cu121", "cu116").replace("with 12.1", "with 11.6"), "torch to 2.0"),
+        ("DeepSpeed info: version=0.9.2, git-hash=unknown\n" + NO_HEADERS, "DeepSpeed to 0.9.3"),
         (no_headers_for("transformer_engine"), None),
         (no_headers_for("fused_glu"), None),
         (no_headers_for("transformer_inference") + no_headers_for("dc"), None),
@@ -187,7 +187,6 @@ def test_a_missing_package_is_not_taken_for_the_transformer_op(module):
         (NO_HEADERS + "Error building extension 'gds'", None),
         (re.sub("(?i)deepspeed", "colossalai", NO_HEADERS), None),
         ("error: subprocess-exited-with-error\n" + NO_HEADERS, None),
-        (NO_HEADERS.replace(PACKAGES, "C:\\env"), None),
         (failed_build(CAUSES["no-kernel-image"].example), None),
     ],
 )
@@ -196,3 +195,17 @@ def test_we_claim_to_serve_an_op_only_where_that_is_true(log, upgrade):
     fixes = explained(log).causes[0].fixes
     assert "opforge serves" not in "".join(fixes)
     assert f"upgrade {upgrade}" in fixes[-1] if upgrade else "install opforge" not in fixes[-1]
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        "torch version .................... 2.0.1\n" + NO_HEADERS,
+        "DeepSpeed info: version=0.9.3, git-hash=unknown\n" + NO_HEADERS,
+        "DeepSpeed info: version=0.10.0, git-hash=unknown\n" + NO_HEADERS,
+        NO_HEADERS.replace(PACKAGES, "C:\\env"),
+        NO_HEADERS.replace(PACKAGES, "/opt/homebrew/lib"),
+    ],
+)
+def test_old_stacks_windows_and_macos_are_offered_our_op(log):
+    assert explained(log).causes[0].fixes[0].startswith("opforge serves this op")

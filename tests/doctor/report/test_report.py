@@ -7,7 +7,6 @@ import pytest
 import torch
 from support.machines import cause_ids, needs_a_compiler
 from support.processes import deepspeed_is_at_least
-from torch.utils._pytree import tree_leaves
 
 from opforge import cli, ops
 from opforge.doctor.report import self_tests
@@ -153,7 +152,7 @@ def test_a_wrong_answer_of_a_layer_or_a_quantizer_is_noticed(name, device):
     def spoil(function, *arguments):
         """Some functions return their results, and the others fill their arguments."""
         results = function(*arguments)
-        for each in tree_leaves(arguments if results is None else results):
+        for each in tree_flatten(arguments if results is None else results)[0]:
             if isinstance(each, torch.Tensor) and each.is_floating_point() and each.numel():
                 each.data[(-1,) * each.dim()] += 1 + each.abs().max()
         return results

@@ -8,14 +8,18 @@ from pathlib import Path
 import pytest
 import torch
 
-from opforge.ops.io import async_io, byte_casts, pin_memory
+from opforge.ops.io import byte_casts, pin_memory
+from opforge.tensors import size_in_bytes
 
 
 def locked_kilobytes():
     return int(Path("/proc/self/status").read_text().partition("VmLck:")[2].split()[0])
 
 
+@pytest.mark.linux
 def test_a_locked_tensor():
+    from opforge.ops.io import async_io
+
     pins, aio = pin_memory.pin_handle(), async_io.aio_handle()
     gc.collect()
     before = locked_kilobytes()
@@ -52,7 +56,7 @@ def test_byte_casts_alias(device, dtype):
     tensor = torch.ones(4, 5, dtype=dtype, device=device)[1:]
     whole, transposed = byte_casts.cast_to_byte_tensor([tensor, tensor.t()])
     for cast in (whole, transposed):
-        assert (cast.dtype, cast.shape, cast.data_ptr()) == (torch.uint8, (tensor.nbytes,), tensor.data_ptr())
+        assert (cast.dtype, cast.shape, cast.data_ptr()) == (torch.uint8, (size_in_bytes(tensor),), tensor.data_ptr())
     whole.zero_()
     assert not tensor.any()
 

@@ -10,10 +10,10 @@ from support import layers
 from support.numerics import assert_same
 from support.transformer import DROPOUT, make_batch, make_layer, ours
 from torch.utils.checkpoint import checkpoint
-from torch.utils.flop_counter import FlopCounterMode
 
 from opforge.ops import graph_capture
 from opforge.ops.layers import cuda_graphs, packing
+from opforge.tensors import size_in_bytes
 
 WAITS = 3
 
@@ -121,7 +121,7 @@ def test_a_replayed_forward_pass_can_have_a_direct_backward_pass(device, replays
             ours(layer, *make_batch(layer))
         x, mask, grad = make_batch(layer)
         output = layer(x, mask)
-        with FlopCounterMode(display=False) as counter:
+        with pytest.importorskip("torch.utils.flop_counter").FlopCounterMode(display=False) as counter:
             found = torch.autograd.grad(output, [x, *layer.parameters()], grad)
         assert counter.get_total_flops()
         return found
@@ -168,6 +168,7 @@ def test_a_graph_does_not_outlast_a_change_of_precision_or_enter_the_users_own(r
 
 @pytest.mark.deepspeed
 @pytest.mark.parametrize("biases", [(False, False), (True, False), (False, True), (True, True)])
+@pytest.mark.needs(deepspeed="0.10.3")
 def test_evoformer_attention_keeps_every_bit(device, replays, monkeypatch, biases):
     from deepspeed.accelerator import get_accelerator
     from deepspeed.ops.deepspeed4science import DS4Sci_EvoformerAttention
@@ -210,7 +211,7 @@ def test_only_calls_that_gain_by_it_are_replayed(stand_in, replays, monkeypatch,
     x = {"misaligned": aligned_tensor()[1:], "strided": aligned_tensor()[::2]}.get(obstacle, aligned_tensor())
     stand_in.idle, stand_in.delay = obstacle != "busy", 0.05 * (obstacle == "slow")
     if obstacle == "large":
-        monkeypatch.setattr(cuda_graphs, "_MOST_BYTES", x.nbytes)
+        monkeypatch.setattr(cuda_graphs, "_MOST_BYTES", size_in_bytes(x))
     if obstacle == "thread":
         (thread := threading.Thread(target=double_often, args=[x])).start()
         thread.join()

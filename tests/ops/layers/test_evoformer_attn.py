@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from opforge.ops.layers import evoformer_attn, evoformer_paths
 
-pytestmark = pytest.mark.deepspeed
+pytestmark = [pytest.mark.deepspeed, pytest.mark.needs(deepspeed="0.10.3")]
 BIASES = [(), ("bias1",), ("bias2",), ("bias1", "bias2")]
 
 
@@ -180,7 +180,7 @@ def test_never_holds_the_whole_matrix(device, monkeypatch, shape, biases):
     inputs, grad = make_inputs(shape, device, biases=biases)
     with LargestTensor() as largest:
         ours(inputs, grad)
-    assert grad.nbytes <= largest.nbytes <= 4 * shape[1] * shape[3] * shape[2] ** 2 / 2
+    assert grad.numel() * grad.element_size() <= largest.nbytes <= 4 * shape[1] * shape[3] * shape[2] ** 2 / 2
 
 
 @pytest.mark.gpu

@@ -19,7 +19,8 @@ from opforge.ops.layers import sparse_layout
 OP = ops.load("sparse_attn")
 MASKS = ("rpe", "key_padding_mask", "attn_mask")
 MODES = list(itertools.product(("add", "mul"), repeat=2))
-DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+# Before 2.2, torch's products on the CPU lack float16, and round their sums to bfloat16.
+DTYPES = [torch.float32, *[torch.bfloat16, torch.float16] * (torch.__version__ >= "2.2")]
 # Each of DeepSpeed's three steps rounds its result, in both directions, and the scores are up to about 4.
 THREE_STEPS = 4 * ATTENTION
 

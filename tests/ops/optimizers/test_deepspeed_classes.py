@@ -15,15 +15,16 @@ RATES = {"lr": 0.05, "weight_decay": 0.1}
 
 
 @pytest.fixture
-def classes(monkeypatch):
+def classes(monkeypatch, request):
     from deepspeed.accelerator import get_accelerator
-    from deepspeed.ops import adagrad, adam, lamb, lion
+    from deepspeed.ops import adagrad, adam, lamb
 
     if not torch.cuda.is_available():
-        # 0.14.0 assumes a GPU even then, for a flag that no op reads.
+        # Up to 0.14.0 it assumes a GPU even then, for a flag that no op reads.
         monkeypatch.setattr(type(get_accelerator()), "IntTensor", torch.IntTensor)
 
-    return vars(adagrad) | vars(adam) | vars(lamb) | vars(lion)
+    found = vars(adagrad) | vars(adam) | vars(lamb)
+    return found | vars(pytest.importorskip("deepspeed.ops.lion")) if "Lion" in request.node.name else found
 
 
 CASES = [

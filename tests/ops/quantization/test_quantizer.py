@@ -14,6 +14,7 @@ from support.quantization import assert_fed_back, assert_quantized, awkward_grou
 
 from opforge import ops
 from opforge.compiler.runtime import backends
+from opforge.torch_internals import itemsize
 
 op = ops.load("quantizer")
 KINDS = [op.Symmetric, op.Asymmetric]
@@ -196,7 +197,7 @@ def _fake_grid(x, bits, symmetric):
 @pytest.mark.parametrize("symmetric", [True, False])
 @pytest.mark.parametrize(("dtype", "size"), [(torch.float16, 4112), (torch.float32, 77)])
 def test_fake_quantizers(backend, dtype, size, symmetric, stochastic):
-    function = getattr(op, f"ds_{'sr_' * stochastic}quantize{'_asym' * (not symmetric)}_fp{8 * dtype.itemsize}")
+    function = getattr(op, f"ds_{'sr_' * stochastic}quantize{'_asym' * (not symmetric)}_fp{8 * itemsize(dtype)}")
     for bits in (2, 7):
         x = awkward_groups(3, size, dtype, backend)
         places, step, origin = _fake_grid(before := exact(x), bits, symmetric)

@@ -45,6 +45,7 @@ def assert_same_step(*trainings):
     assert_same(*(snapshot(training.optimizer) for training in trainings))
 
 
+@pytest.mark.needs(torch="2.1")
 def test_gradients_are_let_go_of_during_backward(gpu):
     training, seen, most = Training(gpu), [], []
     for param in training.model.parameters():

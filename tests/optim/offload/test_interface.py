@@ -105,7 +105,7 @@ def test_each_state_tensor_saves_alone(gpu):
     optimizer, _ = two(gpu)
     optimizer.step()
     for state in optimizer.state.values():
-        assert state["exp_avg"].untyped_storage().nbytes() == state["exp_avg"].nbytes
+        assert state["exp_avg"].untyped_storage().nbytes() == 4 * state["exp_avg"].numel()
 
 
 def test_loading_leaves_an_earlier_state_dict_as_it_was(gpu):

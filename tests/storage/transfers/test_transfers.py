@@ -16,6 +16,7 @@ from opforge.doctor.report import disks
 from opforge.ops.io import async_io
 from opforge.ops.io.async_io import aio_handle
 from opforge.storage import memory
+from opforge.tensors import size_in_bytes
 
 
 def test_return_values(handle, path):
@@ -158,7 +159,7 @@ def directness(handle, tensor, path):
 
     with intercepted(watch):
         handle.sync_pwrite(tensor, path)
-    assert path.read_bytes()[: tensor.nbytes] == as_bytes(tensor)
+    assert path.read_bytes()[: size_in_bytes(tensor)] == as_bytes(tensor)
     return [sum(count for direct, count in moved if direct == wanted and count > 0) for wanted in (True, False)]
 
 

@@ -16,6 +16,7 @@ from opforge.compiler.codegen.job import Entry, Job, word_at
 from opforge.compiler.language.graph import Graph
 
 OPENMP_FUNCTIONS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
+INTEL_OPENMP_FUNCTIONS = ("__kmpc_global_thread_num", "__kmpc_push_num_threads", "__kmpc_fork_call")
 NO_OPENMP = 1
 """What `run` returns, with nothing done, if it was asked for several threads and has no team."""
 
@@ -48,6 +49,21 @@ def generate(graph: Graph, machine: Machine, openmp: int) -> str:
         f.call("void", "@work", f.load("ptr", shared), f.offset(shared, "i8", _CACHE_LINE), *own)
     with module.function("i32 @run", _JOB) as f:
         _emit_run(f, Job(f, _JOB, graph, machine).field("executor"), word_at(f, functions, 0, "ptr"))
+    return str(module)
+
+
+def generate_parallel(thread_number: int, push_team_size: int, fork: int) -> str:
+    """`parallel` does what GOMP_parallel does, with `INTEL_OPENMP_FUNCTIONS`. torch has only those on Windows."""
+    module, location = Module(), Register("ptr", "@location")
+    function, data, size = Register("ptr", "%function"), Register("ptr", "%data"), Register("i32", "%size")
+    # An ident_t, whose flag 2 says that the caller uses this interface.
+    module.add('@source = private constant [24 x i8] c";opforge;parallel;0;0;;\\00"')
+    module.add("@location = private constant {i32, i32, i32, i32, ptr} {i32 0, i32 2, i32 0, i32 0, ptr @source}")
+    with module.function("internal void @member", Register("ptr", "%id"), Register("ptr", "%own"), function, data) as f:
+        f.call("void", function.name, data)
+    with module.function("void @parallel", function, data, size, Register("i32", "%flags")) as f:
+        f.call("void", pointer_to(push_team_size), location, f.call("i32", pointer_to(thread_number), location), size)
+        f.do(f"call void (ptr, i32, ptr, ...) {pointer_to(fork)}({location}, i32 2, ptr @member, {function}, {data})")
     return str(module)
 
 

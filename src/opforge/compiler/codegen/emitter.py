@@ -17,6 +17,7 @@ from opforge.compiler.codegen.lowering import Values
 from opforge.compiler.language.graph import Graph, Level, Node, Part, Store, in_order
 from opforge.compiler.language.layouts import Packed, bits_in
 from opforge.compiler.language.operations import REDUCERS
+from opforge.torch_internals import itemsize
 
 Combine = Callable[[list[Node], list[Register]], list[Register]]
 
@@ -202,7 +203,7 @@ class Group:
         if part.cell is None:
             inside, step = bytes_of(run.start), run.width * layout.element_bits // 8
         else:
-            inside, step = f.op("add", cells_from, layout.cell_offset(0, part.cell)), layout.cell_dtype.itemsize
+            inside, step = f.op("add", cells_from, layout.cell_offset(0, part.cell)), itemsize(layout.cell_dtype)
         pointer = f.offset(f.offset(self._addresses[part.tensor], "i8", start), "i8", inside)
         return pointer, math.gcd(self._alignments[part.tensor], step)
 
@@ -226,7 +227,7 @@ class Group:
     def _gather(self, part: Part, indices: Register) -> Register:
         f, dtype = self.f, self.graph.format_of(part)
         assert isinstance(dtype, torch.dtype)
-        type, align = formats.STORAGE_TYPES[dtype], math.gcd(self._alignments[part.tensor], dtype.itemsize)
+        type, align = formats.STORAGE_TYPES[dtype], math.gcd(self._alignments[part.tensor], itemsize(dtype))
         pointers = [f.offset(self._addresses[part.tensor], type, n) for n in f.lanes(f.cast("zext", indices, "i64"))]
         stored = f.assemble([f.load(type, pointer, align) for pointer in pointers])
         return formats.decode(f, stored, dtype, self.machine)

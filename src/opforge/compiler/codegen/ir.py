@@ -35,7 +35,10 @@ def element_of(type: str) -> str:
 
 
 def constant(type: str, text: int | str) -> Register:
-    return Register(type, str(text) if width_of(type) == 1 else f"splat ({element_of(type)} {text})")
+    if (width := width_of(type)) == 1:
+        return Register(type, str(text))
+    # LLVM 15 has no `splat`.
+    return Register(type, f"<{', '.join([f'{element_of(type)} {text}'] * width)}>")
 
 
 def constants(numbers: Sequence[int]) -> Register:

@@ -7,6 +7,8 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from opforge.torch_internals import itemsize
+
 Kind = Literal["real", "bool", "word"]
 """A word is an unsigned 32-bit integer that wraps around."""
 
@@ -33,7 +35,7 @@ Format = torch.dtype | Packed
 
 
 def bits_in(format: Format) -> int:
-    return format.bits if isinstance(format, Packed) else 8 * format.itemsize
+    return format.bits if isinstance(format, Packed) else 8 * itemsize(format)
 
 
 def kind_of(format: Format) -> Kind:
@@ -64,7 +66,7 @@ class Layout(NamedTuple):
 
     def cell_offset(self, size: int, cell: int) -> int:
         """In bytes, in the row of a group of `size` elements."""
-        return size * self.element_bits // 8 + cell * self.cell_dtype.itemsize
+        return size * self.element_bits // 8 + cell * itemsize(self.cell_dtype)
 
     def row_bytes(self, size: int) -> int:
         return self.cell_offset(size, self.cells)

@@ -72,6 +72,12 @@ def reason_for_eager(device: torch.device) -> str | None:
     return _obstacle(device)
 
 
+def obstacle(device: torch.device) -> str | None:
+    """The reason for the eager backend, unless the user has asked for it."""
+    reason = reason_for_eager(device)
+    return None if os.environ.get("OPFORGE_BACKEND") else reason
+
+
 @functools.cache
 def _obstacle(device: torch.device) -> str | None:
     if device.type == "cuda" and torch.version.hip:
@@ -81,6 +87,7 @@ def _obstacle(device: torch.device) -> str | None:
     try:
         stub.launch_factory()
         gpu_of(device)
-    except (ImportError, OSError, RuntimeError) as error:
+    # The first two are how a later llvmlite shows that its interface has changed.
+    except (AttributeError, TypeError, ImportError, OSError, RuntimeError) as error:
         return f"it cannot compile here: {type(error).__name__}: {error}"
     return None

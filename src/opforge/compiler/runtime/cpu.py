@@ -6,8 +6,9 @@ import contextlib
 import ctypes
 import functools
 import os
+import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -23,21 +24,44 @@ from opforge.host import cores, signals, threads
 # For fewer elements, waking the other threads takes longer than the work.
 _OPENMP_FROM, _PYTHON_THREADS_FROM = 1 << 13, 1 << 19
 
+# On Windows a name finds the library that torch has loaded. Elsewhere a search also covers a library's dependencies.
+_OPENMP_LIBRARY = {
+    "win32": "libiomp5md.dll",
+    "darwin": str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.dylib"),
+}.get(sys.platform, str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
+
 openmp = (ctypes.c_void_p * len(cpu.OPENMP_FUNCTIONS))()
 """From the runtime that torch itself uses, because a second pool would compete with its spinning threads."""
 
 
-def _find_openmp() -> None:
+def _addresses(library: ctypes.CDLL, names: Sequence[str]) -> list[int]:
+    return [ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names]
+
+
+@functools.cache
+def _find_openmp() -> object:
+    """Return what must stay alive."""
+    adapter = None
     try:
-        library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
-        openmp[:] = [ctypes.cast(library[name], ctypes.c_void_p) for name in cpu.OPENMP_FUNCTIONS]
+        library = ctypes.CDLL(_OPENMP_LIBRARY)
+        parallel, *others = cpu.OPENMP_FUNCTIONS
+        if hasattr(library, parallel):
+            start = _addresses(library, [parallel])
+        else:
+            source = cpu.generate_parallel(*_addresses(library, cpu.INTEL_OPENMP_FUNCTIONS))
+            start = [(adapter := llvm.load(source, llvm.host(), ["parallel"])).addresses["parallel"]]
+        openmp[:] = [*start, *_addresses(library, others)]
     except (OSError, AttributeError):
-        return
-    # In a forked child, libgomp would wait for threads that are not there.
-    os.register_at_fork(after_in_child=lambda: openmp.__setitem__(0, None))
+        return None
+    if hasattr(os, "register_at_fork"):
+        # In a forked child, libgomp would wait for threads that are not there.
+        os.register_at_fork(after_in_child=lambda: openmp.__setitem__(0, None))
+    return adapter
 
 
-_find_openmp()
+# On Windows this compiles, so it waits until llvmlite is known to work.
+if sys.platform != "win32":
+    _find_openmp()
 target = llvm.host
 _team = threading.local()
 """`binding` has the cores and the size that this thread's OpenMP team was last given."""
@@ -82,6 +106,7 @@ def describe() -> str:
 
 @functools.cache
 def _compile(graph: Graph, target: llvm.Target) -> llvm.Library:
+    _find_openmp()
     source = cpu.generate(graph, machine(target), ctypes.addressof(openmp))
     debug(f"{graph.name}: IR for {target.cpu}", source)
     return llvm.load(source, target, ("run", "work", "finish"))

@@ -25,7 +25,8 @@ _TRUNCATE_AND_STORE = r"{ .reg .b16 low; cvt.u16.u32 low, \2; \1, low; }"
 
 
 def machine(major_capability: int) -> Machine:
-    return Machine(True, True, major_capability >= 8, widest_unit=32, pointer="ptr addrspace(1)", can_assert=True)
+    has_bfloat16 = major_capability >= 8 and llvm.has_bfloat16()
+    return Machine(True, True, has_bfloat16, widest_unit=32, pointer="ptr addrspace(1)", can_assert=True)
 
 
 def assemble(source: str, major_capability: int) -> str:

@@ -14,6 +14,7 @@ from torch import Tensor
 from opforge.compiler.language.graph import Graph, Level, Node, Part
 from opforge.compiler.language.layouts import Format, Packed, kind_of
 from opforge.compiler.language.operations import OPERATIONS, REDUCERS
+from opforge.torch_internals import itemsize
 
 Tensors = Sequence[Tensor]
 
@@ -186,7 +187,7 @@ class _Interpreter:
         """That part of every row."""
         layout = self.graph.tensors[part.tensor]
         start = 0 if part.cell is None else layout.cell_offset(self.size, part.cell)
-        length = layout.cell_offset(chunk.length, 0) if part.cell is None else layout.cell_dtype.itemsize
+        length = layout.cell_offset(chunk.length, 0) if part.cell is None else itemsize(layout.cell_dtype)
         return self.tensors[part.tensor].view(torch.uint8)[start:].unfold(0, length, layout.row_bytes(self.size))
 
 

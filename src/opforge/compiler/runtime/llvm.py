@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from opforge.host import signals, threads
 
-# LLVM's global context is not safe to use from two threads. Nor may Ctrl-C strike while an object changes its owner.
+# An LLVM context is not safe to use from two threads. Nor may Ctrl-C strike while an object changes its owner.
 _lock = threads.lock_that_forks_wait_for()
 
 
@@ -29,13 +29,36 @@ class Library(NamedTuple):
 
 @functools.cache
 def _binding() -> Any:
+    import llvmlite
     from llvmlite import binding
 
-    if binding.llvm_version_info < (20,):
-        raise ImportError("llvmlite is older than 0.45")
+    if not hasattr(binding, "create_pass_builder"):
+        raise ImportError(
+            f"llvmlite {llvmlite.__version__} is older than 0.44. Upgrade it, together with numba if you have that"
+        )
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     return binding
+
+
+def _is_llvm_15() -> bool:
+    """That of llvmlite 0.44, which numba 0.61 pins. Later releases have LLVM 20 or newer."""
+    return bool(_binding().llvm_version_info < (16,))
+
+
+def has_bfloat16() -> bool:
+    """Whether code for a GPU may use the type."""
+    return not _is_llvm_15()
+
+
+@functools.cache
+def _context() -> Any:
+    """Not the global one, which numba uses too, and which has typed pointers in LLVM 15."""
+    binding = _binding()
+    if _is_llvm_15():
+        with_opaque_pointers = True
+        return binding.context.ContextRef(binding.ffi.lib.LLVMPY_ContextCreate(with_opaque_pointers))
+    return binding.create_context()
 
 
 @functools.cache
@@ -56,7 +79,7 @@ def _optimize(source: str, target: Target, jit: bool) -> tuple[Any, Any]:
         cpu=target.cpu, features=target.features, opt=2, codemodel="jitdefault" if jit else "default", jit=jit
     )
     header = f'target triple = "{target.triple}"\ntarget datalayout = "{machine.target_data}"\n'
-    module = binding.parse_assembly(header + source)
+    module = binding.parse_assembly(header + source, _context())
     module.verify()
     options = binding.create_pipeline_tuning_options(speed_level=2)
     # The IR is vectorised already; these passes would only add to the compile time.

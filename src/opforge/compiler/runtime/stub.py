@@ -83,7 +83,7 @@ class Binder(NamedTuple):
         for tensor, span, is_written in zip(operands, footprint.spans, footprint.writes, strict=True):
             impl, start = torch_internals.address_of_impl(tensor), len(operands) * len(bind.RECORD) + len(dimensions)
             records += id(type(tensor)), _word(impl + self.access.keys), _word(impl + self.access.dtype_and_device)
-            records += tensor.dim(), tensor.itemsize, span, is_written, start
+            records += tensor.dim(), tensor.element_size(), span, is_written, start
             for pair in zip(tensor.shape, tensor.stride(), strict=True):
                 dimensions += pair
         packed, types = words(records + dimensions), set(map(type, operands))

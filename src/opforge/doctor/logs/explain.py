@@ -153,7 +153,7 @@ class _Log:
 
     def remark(self, stages: list[str]) -> str | None:
         marks = self.marks.keys()
-        if "deepspeed" not in marks or marks & {"installing", "windows", "macos", "rocm", "other-op", "namesake"}:
+        if "deepspeed" not in marks or marks & {"installing", "other-op", "namesake"}:
             return None
         if set(stages) != {"build"} or not marks & {"served-op", "importing-deepspeed"}:
             return None

@@ -133,7 +133,8 @@ def _add_ops(report: Report, torch: Reply, deepspeed: Reply) -> None:
             works, detail = torch.answers.get(name, (False, "could not be run"))
             report.ops.append(OpStatus(name, "opforge", works, detail))
     for name, builder in others.items():
-        report.ops.append(OpStatus(name, "native", None, "prebuilt" if builder["prebuilt"] else "needs a native build"))
+        detail = "prebuilt" if builder["prebuilt"] else ops.UNAVAILABLE.get(name, "needs a native build")
+        report.ops.append(OpStatus(name, "native", None, detail))
 
 
 def _lacking(deepspeed: Reply) -> str:
@@ -174,6 +175,8 @@ def _status_for(need: Need, report: Report, examination: native.Examination, dee
     def status(works: bool | None, detail: str) -> OpStatus:
         return OpStatus(need.op, "native", works, detail, need.reason)
 
+    if need.op in ops.UNAVAILABLE:
+        return status(False, ops.UNAVAILABLE[need.op])
     if "builders" not in deepspeed.answers:
         return status(False, "needs a DeepSpeed that can be imported")
     if not (builder := deepspeed.answers["builders"].get(need.op)):

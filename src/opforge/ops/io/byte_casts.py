@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from opforge.ops.opaque import untraced
+from opforge.tensors import size_in_bytes
 from opforge.torch_internals import flatten_dense_tensors, unflatten_dense_tensors
 
 __all__ = ["cast_to_byte_tensor", "flatten", "unflatten"]
@@ -22,7 +23,7 @@ def cast_to_byte_tensor(src_tensor: Tensor | Sequence[Tensor]) -> Tensor | list[
 def _as_bytes(tensor: Tensor) -> Tensor:
     if tensor.layout != torch.strided or tensor.is_conj() or tensor.is_neg():
         raise TypeError("cast_to_byte_tensor needs a dense tensor whose memory holds its values")
-    if tensor.nbytes <= 1:
+    if size_in_bytes(tensor) <= 1:
         return tensor
     in_memory_order = tensor.detach().permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
     if not in_memory_order.is_contiguous():

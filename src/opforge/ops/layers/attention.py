@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,20 +15,40 @@ from torch import Tensor
 from torch.nn import functional
 
 from opforge.ops.layers import biases, kernels
+from opforge.torch_internals import aten_operator, chosen_attention_kernel, parameters_of
 
 MAX_BATCH = 65535
 """The fused kernel's batch is the third dimension of its grid."""
 SHORT = 128
 """Up to this length, cuDNN costs the host more than it saves the GPU."""
 
-_aten = torch.ops.aten
-efficient_kernel, _backward = _aten._efficient_attention_forward.default, _aten._efficient_attention_backward.default
-efficient_by_head = _aten._scaled_dot_product_efficient_attention.default
-flash_kernel = _aten._flash_attention_forward.default
-# The efficient kernel's operators have gained arguments since torch 2.2.
-NO_LONGEST_KEYS = (None,) * any(each.name == "max_seqlen_k" for each in efficient_kernel._schema.arguments)
+efficient_kernel = aten_operator("_efficient_attention_forward", "fused attention")
+_backward = aten_operator("_efficient_attention_backward", "fused attention")
+efficient_by_head = aten_operator("_scaled_dot_product_efficient_attention", "fused attention")
+flash_kernel = aten_operator("_flash_attention_forward", "FastGen's fused attention")
+_cudnn_kernel = aten_operator("_scaled_dot_product_cudnn_attention", "cuDNN's attention")
+_cudnn_backward = aten_operator("_scaled_dot_product_cudnn_attention_backward", "cuDNN's attention")
+# The efficient kernel's operators have gained arguments since torch 2.1.
+NO_LONGEST_KEYS = (None,) * ("max_seqlen_k" in parameters_of(efficient_kernel))
 _NO_RAGGED_BATCH = (None, None, None, *NO_LONGEST_KEYS)
-_SHARED_STORAGE = {"shared_storage_dqdkdv": True} if "shared_storage_dqdkdv" in str(_backward._schema) else {}
+_SHARED_STORAGE = {"shared_storage_dqdkdv": True} if "shared_storage_dqdkdv" in parameters_of(_backward) else {}
+
+
+def _takes(operator: Any, names: str) -> bool:
+    """Whether its parameters start with these, which we pass by position."""
+    return parameters_of(operator)[: len(names.split())] == names.split()
+
+
+_QKV, _RAGGED, _NOISE = "query key value", "cu_seqlens_q cu_seqlens_k max_seqlen_q", "philox_seed philox_offset"
+_FORWARD = f"{_QKV} bias {_RAGGED} {'max_seqlen_k' * len(NO_LONGEST_KEYS)} dropout_p custom_mask_type"
+_BACKWARD = f"grad_out_ {_QKV} bias out {_RAGGED} max_seqlen_k logsumexp dropout_p {_NOISE} custom_mask_type"
+_BY_HEAD = f"{_QKV} attn_bias compute_log_sumexp dropout_p is_causal"
+_CUDNN_BACKWARD = f"grad_out {_QKV} out logsumexp {_NOISE} attn_bias cum_seq_q cum_seq_k max_q max_k dropout_p"
+HAS_EFFICIENT_KERNEL = all(
+    map(_takes, (efficient_kernel, _backward, efficient_by_head), (_FORWARD, _BACKWARD, _BY_HEAD))
+)
+_HAS_CUDNN_KERNEL = _takes(_cudnn_kernel, _BY_HEAD) and _takes(_cudnn_backward, _CUDNN_BACKWARD)
+_log = logging.getLogger("opforge")
 _NOT_CAUSAL = 0
 _CUDNN = 3
 
@@ -45,6 +66,12 @@ class Fused(NamedTuple):
 @functools.cache
 def _fused_dtypes(device: torch.device) -> tuple[torch.dtype, ...]:
     if device.type != "cuda" or torch.version.hip:
+        return ()
+    if not HAS_EFFICIENT_KERNEL:
+        _log.warning(
+            "opforge's attention takes more time and memory, because it cannot call the fused kernel of torch %s",
+            torch.__version__,
+        )
         return ()
     has_bfloat16 = torch.cuda.get_device_capability(device)[0] >= 8
     return (torch.float32, torch.float16, *[torch.bfloat16] * has_bfloat16)
@@ -80,18 +107,16 @@ def fused(qkv: Sequence[Tensor], bias: Tensor | None, scale: float, dropout: flo
 
 def fastest(qkv: Sequence[Tensor], bias: Tensor | None, scale: float, dropout: float) -> Fused:
     """cuDNN's kernel where torch itself would choose it. Its gradients differ from run to run."""
-    if qkv[0].shape[1] <= SHORT:
+    if qkv[0].shape[1] <= SHORT or not _HAS_CUDNN_KERNEL:
         return fused(qkv, bias, scale, dropout)
     by_head = [tensor.transpose(1, 2) for tensor in qkv]
     # torch leaves out the checks on the backward pass unless a gradient is wanted.
     with torch.enable_grad():
         q, k, v = (tensor.detach().requires_grad_() for tensor in by_head)
-        choice = torch._fused_sdp_choice(q, k, v, bias, dropout) if q.is_cuda else None
+        choice = chosen_attention_kernel(q, k, v, bias, dropout) if q.is_cuda else None
     if choice != _CUDNN:
         return fused(qkv, bias, scale, dropout)
-    output, logsumexp, *lengths, seed, offset, _ = _aten._scaled_dot_product_cudnn_attention.default(
-        *by_head, bias, True, dropout, scale=scale
-    )
+    output, logsumexp, *lengths, seed, offset, _ = _cudnn_kernel(*by_head, bias, True, dropout, scale=scale)
     return Fused(output.transpose(1, 2), logsumexp, seed, offset, tuple(lengths))
 
 
@@ -122,9 +147,7 @@ def fused_packed_backward(
     if result.of_cudnn:
         by_head = [tensor.transpose(1, 2) for tensor in (grad, *qkv.unbind(2), result.output)]
         state = result.logsumexp, result.seed, result.offset, bias, *result.of_cudnn
-        found = _aten._scaled_dot_product_cudnn_attention_backward.default(
-            *by_head, *state, dropout, False, scale=scale
-        )
+        found = _cudnn_backward(*by_head, *state, dropout, False, scale=scale)
         return torch.stack([tensor.transpose(1, 2) for tensor in found], 2)
     # Blocks that split the keys among them add to the queries' gradient in the order in which they finish.
     options = _SHARED_STORAGE | {"num_splits_key": 1 if repeatable else None}

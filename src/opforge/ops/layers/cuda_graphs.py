@@ -24,7 +24,7 @@ from opforge import torch_internals
 from opforge.ops import graph_capture
 from opforge.ops.layers import matmul
 from opforge.ops.layers.packing import ALIGNMENT, aligned, packed_bytes
-from opforge.tensors import has_address, is_dense
+from opforge.tensors import has_address, is_dense, size_in_bytes
 
 Inputs = Sequence[Tensor | None]
 Results = tuple[Any, ...]
@@ -51,10 +51,12 @@ class _Stream(graph_capture.Stream):
 
     def places_for(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Views from the start of the buffer. Older graphs keep a buffer that has been outgrown."""
-        *starts, end = itertools.accumulate((aligned(tensor.nbytes) for tensor in tensors), initial=0)
+        *starts, end = itertools.accumulate((aligned(size_in_bytes(tensor)) for tensor in tensors), initial=0)
         if end > len(self.buffer):
             self.buffer = self.buffer.new_empty(max(end, 2 * len(self.buffer)))
-        spans = (self.buffer[start : start + tensor.nbytes] for start, tensor in zip(starts, tensors, strict=True))
+        spans = (
+            self.buffer[start : start + size_in_bytes(tensor)] for start, tensor in zip(starts, tensors, strict=True)
+        )
         return [span.view(tensor.dtype).view(tensor.shape) for span, tensor in zip(spans, tensors, strict=True)]
 
 
@@ -150,7 +152,7 @@ def run(
     site.host_seconds = min(site.host_seconds, time.perf_counter() - start)
     if (at_once or site.waits >= _WAITS_BEFORE_CAPTURE) and graph_capture.is_training_thread():
         site.is_decided = True
-        nbytes = sum(tensor.nbytes for tensor in present) + packed_bytes(results)
+        nbytes = sum(size_in_bytes(tensor) for tensor in present) + packed_bytes(results)
         if (at_once or nbytes <= _MOST_BYTES) and stream.has_room(nbytes):
             limit = math.inf if at_once else site.host_seconds
             site.graph = _capture(stream, functools.partial(function, settings), inputs, limit)

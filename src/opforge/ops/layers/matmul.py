@@ -7,12 +7,12 @@ import logging
 
 import torch
 
+from opforge.torch_internals import has_matmul_setting
+
 _matmul = torch.backends.cuda.matmul
-_FLAGS = [
-    name for name in ("allow_fp16_reduced_precision_reduction", "allow_fp16_accumulation") if hasattr(_matmul, name)
-]
+_FLAGS = list(filter(has_matmul_setting, ("allow_fp16_reduced_precision_reduction", "allow_fp16_accumulation")))
 # From torch 2.9 on, reading `allow_tf32` raises in a program that has set this.
-_HAS_PRECISION = hasattr(_matmul, "fp32_precision")
+_HAS_PRECISION = has_matmul_setting("fp32_precision")
 
 
 def allows_tf32() -> bool:

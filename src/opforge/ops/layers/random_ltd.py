@@ -12,6 +12,7 @@ from opforge.compiler.language.vocabulary import Value, checked, divided
 from opforge.ops.arguments import check_device, check_like, check_rank, check_tensor
 from opforge.ops.layers import kernels
 from opforge.ops.opaque import opaque
+from opforge.torch_internals import itemsize
 
 __all__ = ["mask_gather_bert", "mask_gather_gpt", "token_gather", "token_scatter_", "token_sort_"]
 
@@ -139,7 +140,7 @@ def _in_wide_elements(*tensors: Tensor) -> tuple[Tensor, ...]:
     for tensor in tensors:
         *strides, last = tensor.stride()
         in_bytes = (count * tensor.element_size() for count in (*strides, tensor.shape[2], tensor.storage_offset()))
-        if last != 1 or any(count % _WIDE.itemsize for count in in_bytes):
+        if last != 1 or any(count % itemsize(_WIDE) for count in in_bytes):
             return tensors
     return tuple(tensor.view(_WIDE) for tensor in tensors)
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from opforge.tensors import is_dense, is_in_memory
+from opforge.torch_internals import itemsize
 
 _WIDE = torch.complex128
 
@@ -14,7 +15,7 @@ def _can_widen(tensor: Tensor) -> bool:
     if not (is_in_memory(tensor) and is_dense(tensor) and tensor.numel()):
         return False
     lengths = tensor.shape[-1], tensor.storage_offset(), *tensor.stride()[:-1]
-    return not any(n * tensor.itemsize % _WIDE.itemsize for n in lengths) and not tensor.data_ptr() % _WIDE.itemsize
+    return not any(n % itemsize(_WIDE) for n in (tensor.data_ptr(), *(n * tensor.element_size() for n in lengths)))
 
 
 def take(source: Tensor, *indices: Tensor) -> Tensor:

@@ -107,7 +107,7 @@ def copying(op: str, update: Callable[..., int], param_index: int) -> Callable[.
         if 0 in (stride for size, stride in zip(copy.shape, copy.stride(), strict=True) if size > 1):
             raise ValueError(f"{op}: the copy of the parameters overlaps itself in memory")
         require_memory(f"{op}: the copy of the parameters", copy)
-        (workspace := Workspace()).set_aside(param.device, min(param.numel(), _COPY_CHUNK) * copy.itemsize)
+        (workspace := Workspace()).set_aside(param.device, min(param.numel(), _COPY_CHUNK) * copy.element_size())
         with signals.Deferred():
             update(*rest)
             workspace.release()

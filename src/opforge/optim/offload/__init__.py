@@ -31,6 +31,7 @@ from opforge.optim.offload.pipeline import HOST_BUFFERS, BucketStep, Pipeline, P
 from opforge.optim.offload.streams import Gpu
 from opforge.optim.options import ParamGroup
 from opforge.optim.state import State
+from opforge.torch_internals import itemsize
 from opforge.workspace import Workspace
 
 # For the plans of the buckets, and the temporaries of the interpreter where it runs them.
@@ -102,7 +103,7 @@ class Offload:
             check_no_overlap(self._weight_sites[gpu], [step for step in steps if step.gpu is gpu])
         needed = self._state_bytes(lacking) if lacking else 0
         if needed and steps:
-            widest = max(step.batch.spec.dtype.itemsize for step in steps)
+            widest = max(itemsize(step.batch.spec.dtype) for step in steps)
             needed += HOST_BUFFERS * 2 * widest * buckets.size_for(sum(step.elements for step in steps))
         free_memory.require(needed, host_state.PURPOSE)
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from opforge.optim.offload.host_state import StateBuffers, rounded_up
+from opforge.torch_internals import itemsize
 
 _PER_MODEL = 64
 _FEWEST_ELEMENTS, _MOST_ELEMENTS = 1 << 20, 1 << 24
@@ -81,7 +82,7 @@ class Bucket:
     def is_cheaper_on_cores(self) -> bool:
         """Whether no more bytes then cross the link, in its busier direction, than when the GPU steps it."""
         spans = 1, 1, *self.buffers.spans
-        weights, gradients, *state = (dtype.itemsize / span for dtype, span in zip(self.dtypes, spans, strict=True))
+        weights, gradients, *state = (itemsize(dtype) / span for dtype, span in zip(self.dtypes, spans, strict=True))
         return weights <= sum(state) + gradients if self.host_span else weights + gradients <= sum(state)
 
     def state(self) -> list[Tensor]:

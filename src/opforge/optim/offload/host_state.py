@@ -17,7 +17,7 @@ from opforge.optim.options import ParamGroup
 from opforge.optim.state import State, StateSpec, start_number, values_for
 from opforge.rules import blocks
 from opforge.rules.codecs import WEIGHTS, like_parameter
-from opforge.torch_internals import dtensor_like, is_dtensor
+from opforge.torch_internals import dtensor_like, is_dtensor, itemsize
 
 PURPOSE = 'offload="cpu"'
 # Loaded state is copied one allocation of about this size at a time, so that it is never all held twice.
@@ -133,14 +133,14 @@ def _build(gpu: Gpu, params: list[Tensor], spec: StateSpec) -> Iterator[StateSli
     granule, counts = max(spans, default=1), [local(param).numel() for param in params]
     *starts, length = itertools.accumulate((rounded_up(count, granule) for count in counts), initial=0)
     columns = list(zip(spec.tensors, spans, strict=True))
-    sizes = (rounded_up(length // span * stored.dtype.itemsize, _ALIGNMENT) for stored, span in columns)
+    sizes = (rounded_up(length // span * itemsize(stored.dtype), _ALIGNMENT) for stored, span in columns)
     *offsets, size = itertools.accumulate(sizes, initial=0)
     free_memory.require(size, PURPOSE)
     block = gpu.allocate(size)
 
     def views(start: int, count: int) -> dict[str, Tensor]:
         return {
-            stored.name: block.tensor(stored.dtype, -(-count // span), offset + start // span * stored.dtype.itemsize)
+            stored.name: block.tensor(stored.dtype, -(-count // span), offset + start // span * itemsize(stored.dtype))
             for (stored, span), offset in zip(columns, offsets, strict=True)
         }
 

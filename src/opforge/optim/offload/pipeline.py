@@ -26,6 +26,7 @@ from opforge.optim.offload.buckets import Bucket, Piece
 from opforge.optim.offload.host_state import rounded_up
 from opforge.optim.offload.streams import Event, Gpu, Stream, copy_all
 from opforge.storage.pinning import HostBlock
+from opforge.torch_internals import itemsize
 
 HOST_BUFFERS = 4
 GPU_BUFFERS = 2
@@ -56,7 +57,7 @@ _Contents = Sequence[tuple[int, torch.dtype]]
 
 
 def _offsets(contents: _Contents) -> list[int]:
-    return list(itertools.accumulate((rounded_up(n * dtype.itemsize, _ALIGNMENT) for n, dtype in contents), initial=0))
+    return list(itertools.accumulate((rounded_up(n * itemsize(dtype), _ALIGNMENT) for n, dtype in contents), initial=0))
 
 
 def _most_bytes(alternatives: Iterable[_Contents]) -> int:
@@ -65,7 +66,7 @@ def _most_bytes(alternatives: Iterable[_Contents]) -> int:
 
 def _split(memory: Tensor, contents: _Contents) -> list[Tensor]:
     starts = _offsets(contents)[:-1]
-    return [memory[at : at + n * dtype.itemsize].view(dtype) for at, (n, dtype) in zip(starts, contents, strict=True)]
+    return [memory[at : at + n * itemsize(dtype)].view(dtype) for at, (n, dtype) in zip(starts, contents, strict=True)]
 
 
 class _Staging(NamedTuple):

@@ -13,9 +13,12 @@ from opforge.plugin import builders
 
 
 def _print_rows() -> None:
+    served = list(filter(builders.is_served, ops.SERVED))
+    second = list(filter(builders.native_comes_first, served))
     rows = {
         "opforge version": opforge.__version__,
-        "opforge serves, with no build": ", ".join(filter(builders.is_served, ops.SERVED)) or "no op",
+        "opforge serves, with no build": ", ".join(name for name in served if name not in second) or "no op",
+        "opforge serves, if a build fails": ", ".join(second),
         "opforge leaves to OPFORGE_NATIVE": ", ".join(name for name in ops.SERVED if name in ops.asked_native()),
     }
     for name, value in rows.items():

@@ -13,6 +13,7 @@ from typing import Any
 from opforge.plugin import builders
 
 _log = logging.getLogger("opforge")
+_OP = "transformer_inference"
 _ADAPTER = "_opforge_adapter"
 _latest_model: Callable[[], Any] = type(None)
 
@@ -29,41 +30,48 @@ def patch(deepspeed: ModuleType) -> None:
             "module_inject.containers.llama",
         )
     )
-    if not (
-        base and layers and hybrid_engine and bloom and neox and llama and builders.is_served("transformer_inference")
-    ):
+    if not (base and layers and hybrid_engine and bloom and neox and llama and builders.is_served(_OP)):
         return
     _wrap(layers.DeepSpeedTransformerInference, "forward", _forward)
     containers = [base.BaseTransformerContainer]
     for container in containers:
         containers += [each for each in container.__subclasses__() if each not in containers]
         if "create_module" in vars(container):
-            _wrap(container, "create_module", _create_module)
-    bloom.DS_BloomContainer.__init__ = _start_bloom
+            _wrap_for_our_op(container, "create_module", _create_module)
+    _wrap_for_our_op(bloom.DS_BloomContainer, "__init__", _start_bloom)
     _wrap(neox.GPTNEOXLayerPolicy, "__init__", _start_neox)
     _wrap(llama.LLAMALayerPolicy, "__init__", _start_llama)
     _wrap(llama.DS_LLAMAContainer, "create_module", _create_llama)
     if hasattr(llama, "_get_rope_theta"):
         # It refuses a scaled embedding, but the adapter takes the angles from the model.
-        vars(llama)["_get_rope_theta"] = lambda attention: attention.rope_theta
+        _wrap_for_our_op(llama, "_get_rope_theta", lambda original, attention: attention.rope_theta)
     _wrap(hybrid_engine.DeepSpeedHybridEngine, "_zero3_forward", _layer_by_layer)
     _wrap(hybrid_engine.DeepSpeedHybridEngine, "retake_inference_cache", _retake_cache)
     for name in vars(hybrid_engine).keys() & {"validate_cuda_graph_support", "validate_graph_capture_support"}:
         # Its replays skip the Python that advances a cache.
-        vars(hybrid_engine)[name] = lambda *_: "opforge records a graph of its own"
+        _wrap_for_our_op(hybrid_engine, name, lambda *_: "opforge records a graph of its own")
     linear = vars(hybrid_engine).get("LinearLayer", object)
     if hasattr(linear, "_mark_uc_metadata") and not hasattr(linear, "_shape_before_zero3_partition"):
         _wrap(linear, "_mark_uc_metadata", _describe_partition)
 
 
-def _wrap(owner: type, name: str, replacement: Callable[..., Any]) -> None:
+def _wrap(owner: object, name: str, replacement: Callable[..., Any]) -> None:
     original = getattr(owner, name)
 
     @functools.wraps(original)
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return replacement(original, self, *args, **kwargs)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return replacement(original, *args, **kwargs)
 
     setattr(owner, name, method)
+
+
+def _wrap_for_our_op(owner: object, name: str, replacement: Callable[..., Any]) -> None:
+    """DeepSpeed's own op needs the original, with its refusals."""
+
+    def choose(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return replacement(original, *args, **kwargs) if builders.gets_ours(_OP) else original(*args, **kwargs)
+
+    _wrap(owner, name, choose)
 
 
 def _forward(original: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -98,8 +106,9 @@ def _create_module(original: Callable[..., Any], container: Any, config: Any = N
         # DeepSpeed would load this model's checkpoint under the names of the first family in the process.
         vars(sys.modules["deepspeed.module_inject.replace_module"])["container_g"] = None
     child, config = container.child, config or container.ds_model_config
-    if not (family := families.family_of(child)) or container.use_triton:
-        _warn_about_family(type(child).__name__ + " with use_triton" * container.use_triton)
+    uses_triton = getattr(container, "use_triton", False)
+    if not (family := families.family_of(child)) or uses_triton:
+        _warn_about_family(type(child).__name__ + " with use_triton" * uses_triton)
         return original(container, config)
     model = _latest_model() if container.layer_id and families.place_of(child, family) != 0 else None
     _latest_model = weakref.ref(model := model or adapter.Model())
@@ -138,7 +147,7 @@ def _record_hidden_states(original: Any, layer: Any) -> None:
             layer.register_forward_hook(hook)
 
 
-def _start_bloom(container: Any, **options: Any) -> None:
+def _start_bloom(original: Callable[..., None], container: Any, **options: Any) -> None:
     """DeepSpeed's own refuses transformers after 4.43, whose cache its layer cannot use. The adapter can."""
     super(type(container), container).__init__(**options)
     container.bigscience_bloom, container.triangular_masking = True, False
@@ -172,5 +181,7 @@ def _start_neox(original: Callable[..., None], policy: Any, layer: Any, *args: A
             config.hidden_size,
             config.num_attention_heads,
         )
-    if modeling := sys.modules.get("transformers.models.gpt_neox.modeling_gpt_neox"):
+    modeling = sys.modules.get("transformers.models.gpt_neox.modeling_gpt_neox")
+    # This also runs where nothing is injected, so it must not start a build.
+    if modeling and not builders.native_comes_first(_OP):
         type(policy)._orig_layer_class = modeling.GPTNeoXLayer

@@ -12,7 +12,7 @@ from torch import Tensor
 from opforge.storage import memory
 from opforge.storage.transfers import worker
 from opforge.storage.transfers.files import File
-from opforge.tensors import has_address
+from opforge.tensors import has_address, size_in_bytes
 from opforge.torch_internals import is_symbolic_zero, mark_changed
 
 _COMPARED_AT_ONCE = 1 << 24
@@ -53,7 +53,7 @@ class Transfer:
         # Holds on to this storage even if the tensor's `.data` is repointed.
         self._tensor = self._memory = tensor.detach()
         self._addresses = memory.extent(tensor)
-        self.bytes = range(offset, offset + tensor.nbytes)
+        self.bytes = range(offset, offset + size_in_bytes(tensor))
         is_plain = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
         if not (is_plain and memory.is_pinned(tensor)):
             self._memory = memory.aligned(tensor.numel(), tensor.dtype).view(tensor.shape)

@@ -9,6 +9,7 @@ from support.numerics import assert_rounds_to, assert_same
 from torch.nn import functional
 
 from opforge.ops.inference.fastgen import core_ops, fp6, ragged_ops
+from opforge.tensors import size_in_bytes
 
 FUNCTIONS = [lambda x: functional.gelu(x, approximate="tanh"), torch.relu, functional.silu]
 
@@ -98,7 +99,7 @@ def six_bit_values():
 def test_fp6_holds_every_value(each_schedule):
     weight = torch.stack([six_bit_values()[torch.randperm(64)] for _ in range(5)]).half()
     parts = [part.to(each_schedule) for part in core_ops.preprocess_weight(weight)]
-    assert sum(part.nbytes for part in parts) == weight.numel() * 6 // 8
+    assert sum(size_in_bytes(part) for part in parts) == weight.numel() * 6 // 8
     (scales, out), (exact_scales, _) = tensors(each_schedule, (5, 1), (64, 5))
     core_ops.cuda_wf6af16_linear(out, torch.eye(64).to(out), *parts, scales, None, 5, 64, 64, 1)
     assert_rounds_to(out.T, weight.double() * exact_scales.cpu())
@@ -134,7 +135,7 @@ def test_fp6_refuses_what_it_cannot_hold():
 )
 def test_views_alias_the_buffer(shape, dtype, offset):
     example = torch.randint(1, 99, shape).to(dtype).permute(tuple(range(len(shape)))[::-1])
-    buffer = torch.zeros(offset + example.nbytes, dtype=torch.uint8)
+    buffer = torch.zeros(offset + size_in_bytes(example), dtype=torch.uint8)
     ragged_ops.allocate_view_on(example, buffer, offset).copy_(example)
     view = ragged_ops.allocate_view_like(tuple(example.shape), example.stride(), example, buffer, offset)
     assert_same(view, example)

@@ -140,6 +140,7 @@ def test_a_bad_batch_changes_nothing(served):
     assert_same(results["after"], results["before"])
 
 
+@pytest.mark.needs(deepspeed="0.14")
 def test_no_export_that_the_python_names_is_missing():
     folder = Path(importlib.util.find_spec("deepspeed").origin).parent / "inference" / "v2"
     source = "".join(path.read_text() for path in folder.rglob("*.py"))

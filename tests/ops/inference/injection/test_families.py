@@ -69,6 +69,7 @@ def test_every_hidden_state_with_padding_on_the_right(replays, name, attention):
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt-j", "bloom"])
+@pytest.mark.needs(deepspeed="0.12")
 def test_weights_that_deepspeed_loads_into_an_empty_model(accelerator, tmp_path, name):
     import deepspeed
 
@@ -133,6 +134,7 @@ def test_what_a_policy_would_drop_is_refused_before_a_weight_changes(accelerator
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
+@pytest.mark.needs(torch="2.2")
 def test_arguments_that_cannot_be_served_are_refused(accelerator, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, **options: function)
     ours, _ = inject(make("llama", attn_implementation="eager"))

@@ -15,4 +15,5 @@ SELF_TESTS |= sparse_attention.SELF_TESTS | injection.SELF_TESTS | fastgen.SELF_
 def check(name: str, accelerator: str) -> str:
     """Return what ran the op, or raise."""
     SELF_TESTS[name](ops.load(name), ops.device_of(name, accelerator))
-    return ops.describe(name, accelerator)
+    order = "DeepSpeed's own op if that builds, and otherwise " if ops.obstacle(name, accelerator) else ""
+    return order + ops.describe(name, accelerator)

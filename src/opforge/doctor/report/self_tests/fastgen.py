@@ -15,9 +15,13 @@ from opforge.doctor.report.self_tests.comparison import compare, on_device, rand
 _SILU, _GATED_SILU = 2, 5
 
 
+def _dtype_for_products(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "cpu" and torch.__version__ < "2.2" else torch.float16
+
+
 def _core(op: ModuleType, device: torch.device) -> None:
     x, y, gamma, weight = exact = random((3, 32), (3, 32), (32,), (48, 32))
-    own_x, own_y, own_gamma, own_weight = on_device(device, exact, torch.float16)
+    own_x, own_y, own_gamma, own_weight = on_device(device, exact, _dtype_for_products(device))
     norm, total, wide, out = (own_x.new_empty(3, width) for width in (32, 32, 48, 24))
     op.rms_pre_norm(norm, total, own_x, own_y, own_gamma, 1e-5)
     op.blas_linear(wide, norm, own_weight)
@@ -61,7 +65,7 @@ def _ragged_device(op: ModuleType, device: torch.device) -> None:
 
 def _cutlass(op: ModuleType, device: torch.device) -> None:
     x, weights, biases = exact = random((5, 16), (3, 16, 24), (3, 24))
-    own = on_device(device, exact, torch.float16)
+    own = on_device(device, exact, _dtype_for_products(device))
     op.moe_gemm(out := own[0].new_empty(5, 24), *own, torch.tensor([2, 2, 5], device=device), _SILU)
     experts = [0, 0, 2, 2, 2]
     compare([out], [functional.silu((x[:, None] @ weights[experts])[:, 0] + biases[experts])])

@@ -12,6 +12,7 @@ from opforge.ops.arguments import check_device, check_rank, check_tensor
 from opforge.ops.inference.rows import DTYPES
 from opforge.ops.opaque import opaque
 from opforge.rules.activations import Activation, gelu_tanh, identity, relu, silu
+from opforge.tensors import size_in_bytes
 from opforge.torch_internals import as_plain_tensors
 
 Arguments = ParamSpec("Arguments")
@@ -58,7 +59,11 @@ def check_apart(op: str, out: Tensor, *inputs: Tensor) -> None:
     """torch's matrix products do not notice an output that overlaps a factor."""
     start = out.data_ptr()
     for tensor in inputs:
-        if -out.nbytes < start - tensor.data_ptr() < tensor.nbytes and out.is_contiguous() and tensor.is_contiguous():
+        if (
+            -size_in_bytes(out) < start - tensor.data_ptr() < size_in_bytes(tensor)
+            and out.is_contiguous()
+            and tensor.is_contiguous()
+        ):
             raise ValueError(f"{op}: the output overlaps an input in memory")
 
 

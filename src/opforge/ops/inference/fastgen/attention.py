@@ -55,9 +55,11 @@ def flash_attn_by_atoms(
     if not causal or (window is not None and window < 1):
         raise ValueError(f"{_OP}: attention must be causal, and a window must hold at least one token")
     check_apart(_OP, out, q)
-    is_aligned = not (q.data_ptr() | k.data_ptr() | v.data_ptr() | strides[1] * k.itemsize) % _ALIGNMENT
+    is_aligned = not (q.data_ptr() | k.data_ptr() | v.data_ptr() | strides[1] * k.element_size()) % _ALIGNMENT
     kernels = fused_kernels(k.device, k.dtype, head_size) if is_aligned else Kernels()
-    columns, (rows, steps), _ = indices(_OP, _plan, k.device, (atoms,), k.shape, heads, k.itemsize, window, kernels)
+    columns, (rows, steps), _ = indices(
+        _OP, _plan, k.device, (atoms,), k.shape, heads, k.element_size(), window, kernels
+    )
     check_rows(_OP, "q", q, rows, q.shape[1])
     shape, strides = (blocks * block_size, kv_heads, head_size), (strides[1], head_size, 1)
     _run(Operands(out, q, k.as_strided(shape, strides), v.as_strided(shape, strides), scale, window), steps, columns)

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from opforge.ops.inference.fastgen.atoms import Atom
 from opforge.ops.inference.fastgen.indices import Columns
 from opforge.ops.layers.attention import flash_kernel
+from opforge.torch_internals import scaled_attention
 
 MOST_SEQUENCES = 1 << 15
 """They are the second or third dimension of a fused kernel's grid."""
@@ -71,7 +71,7 @@ def _one_sequence(operands: Operands, slots: Tensor, start: int, end: int) -> No
     if queries > 1:
         mask = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril_(keys - queries)
         mask = mask.triu_(keys - queries - window + 1) if window else mask
-    result = functional.scaled_dot_product_attention(q, k, v, mask, scale=scale).permute(2, 0, 1, 3)
+    result = scaled_attention(q, k, v, mask, scale=scale).permute(2, 0, 1, 3)
     out[start:end].view(result.shape).copy_(result)
 
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from opforge import torch_internals
 from opforge.ops.arguments import check_tensor
+from opforge.tensors import size_in_bytes
 
 
 class Mirror(NamedTuple):
@@ -94,7 +95,7 @@ class Reader:
     def _tables_around(self, address: int) -> tuple[int, Tensor]:
         for start, mirror in _by_address.copy().items():
             host = mirror.host
-            if 0 <= address - start < host.nbytes and host.dim() == 3 and host.dtype == torch.int32:
+            if 0 <= address - start < size_in_bytes(host) and host.dim() == 3 and host.dtype == torch.int32:
                 return start, self._read(mirror).flatten(0, 1)
         raise self._no_table(address)
 

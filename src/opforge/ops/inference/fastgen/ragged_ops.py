@@ -10,6 +10,8 @@ from torch import Tensor
 from opforge.ops.arguments import check_tensor
 from opforge.ops.inference.fastgen import mirrors
 from opforge.ops.inference.fastgen.arguments import export
+from opforge.tensors import size_in_bytes
+from opforge.torch_internals import itemsize
 
 __all__ = ["allocate_fast_host_buffer", "allocate_view_like", "allocate_view_on"]
 
@@ -46,11 +48,11 @@ def _view(
             f"{offset} must be of one rank and not negative"
         )
     reach = 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    end = offset + reach * dtype.itemsize
-    if end > buffer.nbytes or (buffer.data_ptr() + offset) % dtype.itemsize:
+    end = offset + reach * itemsize(dtype)
+    if end > size_in_bytes(buffer) or (buffer.data_ptr() + offset) % itemsize(dtype):
         raise ValueError(
             f"{op}: the view takes bytes {offset} to {end}, but must be aligned for {dtype} and lie in the buffer's "
-            f"{buffer.nbytes}"
+            f"{size_in_bytes(buffer)}"
         )
     span = buffer.view(-1).view(torch.uint8)[offset:end].view(dtype)
     # Autograd would refuse to copy a parameter into what it knows as a view.

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from opforge.host.threads import cached_property
 from opforge.ops.arguments import check_device, check_tensor
@@ -18,6 +17,7 @@ from opforge.ops.inference.injection.kv_cache import KVCache, Past
 from opforge.ops.inference.injection.linear import OP
 from opforge.ops.inference.injection.token_weights import token_weights
 from opforge.ops.layers.attention import can_fuse, efficient_by_head
+from opforge.torch_internals import scaled_attention
 
 _ALIGNMENT = 16
 
@@ -119,7 +119,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, span: Span, scale: float, window: in
         bias = None if bias is None else bias.expand(*q.shape[:3], span.keys)
         mixed = efficient_by_head(q, k, v, bias, False, 0.0, is_causal, scale=scale)[0]
     else:
-        mixed = functional.scaled_dot_product_attention(q, k, v, bias, is_causal=is_causal, scale=scale)
+        mixed = scaled_attention(q, k, v, bias, is_causal=is_causal, scale=scale)
     result: Tensor = (mixed if tokens == 1 else mixed.transpose(1, 2)).reshape(batch, tokens, heads * width)
     return result
 

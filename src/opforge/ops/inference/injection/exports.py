@@ -13,6 +13,7 @@ from opforge.ops.inference.injection import functions, head_functions, implicit_
 from opforge.ops.opaque import opaque
 
 _SUFFIXES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+_AS_MANY_AS_QUERIES, _USUAL_THETA = -1, 10000.0
 _FOR_ANY_DTYPE = {
     functions: "gated_activation layer_norm _layer_norm_residual layer_norm_residual_store_pre_ln_res rms_norm "
     "pre_rms_norm _vector_add moe_res_matmul",
@@ -36,11 +37,24 @@ def _of_dtype(function: Callable[..., Any], name: str, dtype: torch.dtype) -> Ca
     return call
 
 
+def _from_any_release(softmax_context: Callable[..., Any]) -> Callable[..., Any]:
+    """DeepSpeed 0.11.0 added the number of key heads in the middle, and 0.11.2 the rotary base at the end."""
+
+    @functools.wraps(softmax_context)
+    def call(*arguments: Any) -> Any:
+        if len(arguments) == 14:
+            arguments = (*arguments[:6], _AS_MANY_AS_QUERIES, *arguments[6:])
+        return softmax_context(*arguments, *[_USUAL_THETA] * (len(arguments) == 15))
+
+    return call
+
+
 def _exports() -> dict[str, Callable[..., Any]]:
     table = {name: getattr(module, name) for module, names in _FOR_ANY_DTYPE.items() for name in names.split()}
     for suffix, dtype in _SUFFIXES.items():
         for module, names in _FOR_EACH_DTYPE.items():
             table |= {f"{n}_{suffix}": _of_dtype(getattr(module, n), f"{n}_{suffix}", dtype) for n in names.split()}
+        table[f"softmax_context_{suffix}"] = _from_any_release(table[f"softmax_context_{suffix}"])
         table[f"allocate_workspace_{suffix}"] = implicit_cache.allocate_workspace
         table[f"repeat_kv_cache_{suffix}"] = implicit_cache.repeat_kv_cache
         table[f"dequantize_{suffix}"] = functools.partial(linear.dequantize, dtype=dtype)

@@ -56,7 +56,14 @@ _softmax = RowKernel(_scaled_softmax, {"scores": "rows", "bias": "rows"})
 
 
 def linear_layer(
-    x: Tensor, weight: Tensor, bias: Tensor, add_bias: bool, flash: bool, heads: int, transposed: bool, theta: float
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    add_bias: bool,
+    flash: bool,
+    heads: int,
+    transposed: bool,
+    theta: float = 0.0,
 ) -> Tensor:
     """With `flash`, the result is [3, batch, heads, tokens, width], with a padded width."""
     result = project(x, weight, transposed, bias if add_bias else None)

@@ -56,7 +56,7 @@ class KVCache:
         self.identity: tuple[object, ...] = ()
         """Equal for buffers that a kernel cannot tell apart."""
         self._parts: Past = ()
-        self._own_users = 0
+        self._own_users: int | None = 0
         self._empty()
 
     def _empty(self) -> None:
@@ -93,7 +93,7 @@ class KVCache:
         for name, tensor in zip(("the past keys", "the past values"), past or (), strict=False):
             check_like(OP, name, tensor, like, (batch, heads, past[0].shape[-2] if past else 0, width))
         self._empty()
-        if not fits or buffer is None or storage_users(buffer) > self._own_users:
+        if not fits or buffer is None or self._own_users is None or storage_users(buffer) != self._own_users:
             del buffer
             buffer = self._allocate(like, (2, batch, heads, capacity_for(tokens), width))
             self.identity = buffer.data_ptr(), buffer.shape[3], *kind

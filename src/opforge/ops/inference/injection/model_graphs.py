@@ -18,6 +18,7 @@ from opforge.ops.inference.injection.attention import Span, padded_attention
 from opforge.ops.inference.injection.block import Block
 from opforge.ops.inference.injection.kv_cache import capacity_for, rounded_up
 from opforge.ops.layers import matmul
+from opforge.tensors import size_in_bytes
 
 # A capture costs about as much as this many passes do without one.
 _PASSES_BEFORE_CAPTURE = 3
@@ -91,7 +92,7 @@ class ModelGraphs:
         """Every block's output, for a prompt or for one token after what its cache holds. Without a graph, nothing."""
         self._watched, is_alone, (tokens, keys) = None, graph_capture.is_generating_alone(), _padded_sizes(span)
         stream = graph_capture.stream_for_kernels(x.device) if self.is_allowed and blocks[0].group is None else None
-        if stream is None or not 0 < len(blocks) * tokens * x.nbytes <= _MOST_BYTES * span.tokens:
+        if stream is None or not 0 < len(blocks) * tokens * size_in_bytes(x) <= _MOST_BYTES * span.tokens:
             return ()
         if keeps and not _ready_caches(blocks, x, span, keys):
             return ()

@@ -16,6 +16,7 @@ from opforge.optim.offload.gradients.placeholder import OffloadedGradient
 from opforge.optim.offload.gradients.transfer import GradientBuffer, GradientOffloader
 from opforge.optim.offload.pipeline import Pipelines
 from opforge.tensors import has_address
+from opforge.torch_internals import after_accumulating, itemsize
 
 
 class GradientHooks:
@@ -31,7 +32,7 @@ class GradientHooks:
         """A frozen parameter cannot have a hook. Once unfrozen, it keeps its gradient until the step that notices."""
         for param in params:
             if param.requires_grad and param.is_leaf and param not in self._handles:
-                self._handles[param] = param.register_post_accumulate_grad_hook(_weakly(self))
+                self._handles[param] = after_accumulating(param, _weakly(self))
 
     def take(self, param: Tensor) -> None:
         gradient = param.grad
@@ -54,7 +55,7 @@ class GradientHooks:
         for param in params:
             check_layout(param)
         elements = sum(map(Tensor.numel, params))
-        needed = elements * dtype.itemsize + self._state_bytes(set(params))
+        needed = elements * itemsize(dtype) + self._state_bytes(set(params))
         free_memory.require(needed, "offload_gradients, with the state that the step will make,")
         self._pipelines[offloader.gpu].reserve_host(min(buckets.size_for(elements), elements), [first.dtype])
         return offloader.allocate(params, dtype)[first]

@@ -16,7 +16,13 @@ from opforge.optim import graphs
 from opforge.optim.offload import buckets
 from opforge.optim.offload.buckets import Span
 from opforge.optim.offload.streams import Event, Gpu, Stream, copy_all
-from opforge.torch_internals import call_after_backward, current_autograd_node, current_backward_id, foreach_add
+from opforge.torch_internals import (
+    call_after_backward,
+    current_autograd_node,
+    current_backward_id,
+    foreach_add,
+    itemsize,
+)
 
 _MOST_TRANSFERS = 2
 _BUCKETS_PER_TRANSFER = 2
@@ -89,7 +95,7 @@ class GradientOffloader:
     def allocate(self, params: Sequence[Tensor], dtype: torch.dtype) -> Mapping[Tensor, GradientBuffer]:
         """Allocate in the order of the optimizer's state, so that a bucket's gradients are one range too."""
         *starts, length = itertools.accumulate(map(Tensor.numel, params), initial=0)
-        memory = self.gpu.allocate(length * dtype.itemsize).tensor(dtype, length)
+        memory = self.gpu.allocate(length * itemsize(dtype)).tensor(dtype, length)
         for param, start in zip(params, starts, strict=True):
             self._buffers[param] = GradientBuffer(
                 Span(memory, start), memory.as_strided(param.shape, param.stride(), start)

@@ -1,0 +1,27 @@
+"""The oldest releases that opforge works with. Installing it upgrades none of them, so they are checked at run time."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+_OLDEST = {"python": "3.10", "torch": "2.0", "deepspeed": "0.9.3"}
+TITLES = {"python": "Python", "torch": "torch", "deepspeed": "DeepSpeed"}
+
+
+def _numbers(version: str, count: int) -> list[int]:
+    return [int(part) for part in re.findall(r"\d+", version)[:count]]
+
+
+def upgrades(versions: Mapping[str, str]) -> list[str]:
+    """What is too old, each in words that can follow "upgrade". A version may lack its last number."""
+    return [
+        f"{TITLES[name]} to {oldest} or newer"
+        for name, oldest in _OLDEST.items()
+        if (found := _numbers(versions.get(name, ""), 3)) < _numbers(oldest, len(found))
+    ]
+
+
+def require_torch(version: str) -> None:
+    for upgrade in upgrades({"torch": version}):
+        raise ImportError(f"opforge does not work with torch {version}: upgrade {upgrade}")
