@@ -9,8 +9,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 VENVS = ROOT / ".venvs"
 TORCH = "torch==2.13.0"
-# Where the newest release of a package has no wheel, pip must take an older one.
-NO_COMPILING = ("--only-binary", ":all:", "--no-binary", "deepspeed")
+# The newest releases of these have no wheel for an old glibc, where pip must take older ones.
+NO_COMPILING = "--only-binary=llvmlite,numpy"
 # Bytecode for all of torch and transformers takes up to a minute, and little of it is ever imported.
 QUICKLY = ("--quiet", "--no-compile")
 
@@ -28,7 +28,7 @@ def pip_install(python, *arguments):
     env = {name: value for name, value in os.environ.items() if not name.startswith("DS_BUILD_")}
     # pip reads this variable the wrong way round: 1 turns isolation on.
     env |= {"DS_BUILD_OPS": "0", "PIP_NO_BUILD_ISOLATION": "1"}
-    run(python, "-m", "pip", "install", "--use-pep517", *NO_COMPILING, *arguments, env=env, cwd=ROOT)
+    run(python, "-m", "pip", "install", "--use-pep517", NO_COMPILING, *arguments, env=env, cwd=ROOT)
 
 
 def ensure(marker, install, *requirements):

@@ -9,7 +9,7 @@ import torch
 from support.numerics import assert_same
 from support.processes import SCRIPTS, deepspeed_is_at_least, launch, run
 
-pytestmark = [pytest.mark.deepspeed, pytest.mark.engine]
+pytestmark = [pytest.mark.deepspeed, pytest.mark.engine, pytest.mark.posix]
 GPU = pytest.mark.gpu
 
 

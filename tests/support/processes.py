@@ -19,7 +19,7 @@ from packaging.version import Version
 
 ROOT = Path(__file__).parents[2]
 SCRIPTS = ROOT / "tests" / "scripts"
-_ORDINARY_TOOLS = ("sh", "bash", "env", "git", "uname", "df", "dd", "sync", "which")
+_ORDINARY_TOOLS = ("sh", "bash", "env", "git", "uname", "df", "dd", "sync", "which", "sed", "basename")
 
 
 def deepspeed_is_at_least(release):

@@ -7,6 +7,7 @@ import pytest
 import torch
 from support.machines import cause_ids, needs_a_compiler
 from support.processes import deepspeed_is_at_least
+from torch.utils._pytree import tree_flatten
 
 from opforge import cli, ops
 from opforge.doctor.report import self_tests
