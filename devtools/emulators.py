@@ -9,7 +9,7 @@ from devtools.environments import ROOT, TORCH, VENVS, ensure, environment, run
 PYTHON = "3.11"
 _FOR_TESTS = ("pytest-xdist", "hypothesis", "numpy")
 # Later releases are built with a Rust that needs bcryptprimitives.dll.
-_FOR_WINE_8 = ("pydantic==2.7.1", "safetensors==0.4.3", "tokenizers==0.19.1", "transformers==4.43.4", "accelerate<1.1")
+_FOR_WINE_8 = ("pydantic==2.7.1", "safetensors==0.4.3", "tokenizers==0.19.1", "transformers==4.43.4", "accelerate")
 
 
 class MissingTool(Exception):

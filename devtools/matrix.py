@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import os
 import subprocess
 import sys
 import time
@@ -9,7 +10,7 @@ from pathlib import Path
 
 from devtools import emulators
 from devtools.emulators import MissingTool
-from devtools.environments import VENVS, environment, overlay, pytest
+from devtools.environments import ROOT, VENVS, environment, overlay, pytest
 
 _FOR_TESTS = ("pytest-xdist", "hypothesis")
 # The oldest releases need the NumPy, the pydantic and the setuptools of their time.
@@ -19,10 +20,12 @@ _ENVIRONMENTS = {
     "2.1": ("torch==2.1.2", "deepspeed==0.12.6", *_OF_2023),
     "2.14": ("torch==2.14.1", "deepspeed", "setuptools", "transformers", "accelerate", "expecttest", *_FOR_TESTS),
 }
-_TORCH_OF_DEEPSPEED = {"0.9.5": "2.0", "0.10.3": "2.0", "0.11.2": "2.1", "0.13.5": "2.1", "0.14.0": "2.1"}
+_TORCH_OF_DEEPSPEED = dict.fromkeys(("0.9.3", "0.10.3"), "2.0")
+_TORCH_OF_DEEPSPEED |= dict.fromkeys(("0.11.1", "0.12.6", "0.13.5", "0.14.0"), "2.1")
 _FOR_TRANSFORMERS_4 = ("huggingface-hub<1", "requests", "certifi", "charset-normalizer", "idna", "urllib3")
 _QUICK = ("-m", "not (slow or network or huge)")
 _IN_ONE_PROCESS = ("-m", "not (slow or engine or network or huge)")
+_ON_OLD_RELEASES = ("tests/ops", "tests/plugin/test_hook.py", "tests/plugin/test_sparse_attention.py")
 _KERNELS = ("tests/test_released.py", "tests/compiler", "tests/rules")
 
 
@@ -40,9 +43,13 @@ def _deepspeed(release, arguments):
 
 
 def _old_deepspeed(release, torch, arguments):
+    """On its CUDA accelerator, whose engine cannot start here, and then on its CPU accelerator."""
     python = _with_torch(torch)
     env = overlay(python, f"deepspeed=={release}")
-    pytest(python, "-m", "deepspeed and not (native or slow)", *arguments, env=env)
+    pytest(python, "-m", "deepspeed and not (engine or native or slow)", *_ON_OLD_RELEASES, *arguments, env=env)
+    env["PYTHONPATH"] += os.pathsep + str(ROOT / "tests" / "support" / "without_intel")
+    selection = ("tests/plugin/test_zero.py::test_matches_plain_pytorch", "tests/ops/inference/injection")
+    pytest(python, "-m", "deepspeed and not slow", "-k", "not hybrid", *selection, *arguments, env=env)
 
 
 def _transformers(release, tokenizers, arguments):
@@ -52,7 +59,7 @@ def _transformers(release, tokenizers, arguments):
 
 
 def _torch(release, arguments):
-    pytest(_with_torch(release), *_QUICK, *arguments)
+    pytest(_with_torch(release), *(_QUICK if release == "2.14" else _IN_ONE_PROCESS), *arguments)
 
 
 def _llvmlite(release, numba, selection, arguments):

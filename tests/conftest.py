@@ -1,6 +1,7 @@
 import os
 import sys
 from importlib.metadata import version
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -51,7 +52,7 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an NVIDIA GPU")
     for marker in item.iter_markers("needs"):
         for package, release in marker.kwargs.items():
-            if Version(version(package)) < Version(release):
+            if not find_spec(package) or Version(version(package)) < Version(release):
                 pytest.skip(f"needs {package} {release}")
     if item.get_closest_marker("posix") and os.name != "posix":
         pytest.skip("needs Linux or macOS")

@@ -138,6 +138,7 @@ def test_a_symbolic_zero_can_be_read_but_not_written(backend):
 
 
 @pytest.mark.parametrize("spoil", [*WITHOUT_MEMORY, lambda tensor: torch._efficientzerotensor(tensor.shape)])
+@pytest.mark.posix
 def test_no_file_is_read_into_a_tensor_that_has_no_memory(spoil, tmp_path):
     (path := tmp_path / "file").write_bytes(bytes(4096))
     handle, tensor = ops.load("async_io").aio_handle(), spoil(torch.ones(1024))

@@ -101,6 +101,7 @@ ACCELERATORS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 @pytest.mark.parametrize("accelerator", ACCELERATORS)
 @pytest.mark.parametrize("name", ["trainer", "lightning"])
+@pytest.mark.needs(transformers="5")
 def test_frontends_match_torch_and_resume_exactly(name, accelerator, tmp_path):
     results = frontend(name, "plain", tmp_path, accelerator)
     assert results["moved"] > 0.01
@@ -109,6 +110,7 @@ def test_frontends_match_torch_and_resume_exactly(name, accelerator, tmp_path):
 
 
 @pytest.mark.parametrize("accelerator", ACCELERATORS)
+@pytest.mark.needs(transformers="5")
 def test_float16_under_the_trainer_is_scaled_and_clipped_as_float32_is(accelerator, tmp_path):
     results = frontend("trainer", "float16", tmp_path, accelerator)
     assert results.pop("resumed from unbroken") == 0

@@ -9,7 +9,7 @@ from support.processes import SCRIPTS, launch, run
 from opforge import optim
 from opforge.plugin.optimizer_choice import parse
 
-needs_transformers = pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="needs transformers")
+needs_transformers = pytest.mark.needs(transformers="5")
 each_accelerator = pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 

@@ -1,6 +1,7 @@
 """The import hook, in fresh interpreters."""
 
 import importlib.util
+import os
 import re
 import shutil
 from pathlib import Path
@@ -15,7 +16,7 @@ from opforge import ops
 LOAD = "from deepspeed.ops.op_builder import CPUAdamBuilder, FusedAdamBuilder\n"
 NOT_EVERYWHERE = ("deepspeed_shm_comm", "pin_memory", "utils", "reflow_cpu_adam", "reflow_cpu_lion")
 FIRST_RELEASES = {"evoformer_attn": "0.10.3", "cpu_lion": "0.11.0", "fused_lion": "0.11.0", "fp_quantizer": "0.14.1"}
-FIRST_RELEASES |= dict.fromkeys(("inference_core_ops", "ragged_ops", "ragged_device_ops", "cutlass_ops"), "0.12.0")
+FIRST_RELEASES |= dict.fromkeys(("inference_core_ops", "ragged_ops", "ragged_device_ops", "cutlass_ops"), "0.14.0")
 IN_THIS_RELEASE = [
     name
     for name in ops.SERVED
@@ -104,7 +105,8 @@ InferenceBuilder().load()
     settings = {"accelerator": "cuda", "CXX": "absent++", "OPFORGE_NATIVE": "transformer_inference"}
     output = run("-c", NO_OTHER_COMPILERS + code, check=False, **settings).stdout
     assert "transformer_inference op could not be built" in output
-    assert "Cause: cuda-home-invalid" in output
+    # On Windows the guard has only the log, and runs no probes.
+    assert f"Cause: {'cuda-toolkit-missing' if os.name == 'nt' else 'cuda-home-invalid'}" in output
 
 
 @pytest.mark.deepspeed
@@ -155,6 +157,16 @@ def test_an_unknown_deepspeed_gets_one_warning_and_still_works(deepspeed_copy):
     output = run("-c", code, cwd=deepspeed_copy.parent).stdout
     assert output.count("opforge") == output.count("opforge does not recognise") + output.count("Upgrade opforge") == 2
     assert "cpu_adam False" in output
+
+
+@pytest.mark.deepspeed
+def test_a_patch_that_does_not_fit_stops_only_its_own_op(deepspeed_copy):
+    for path in (deepspeed_copy / "module_inject").rglob("*.py"):
+        path.write_bytes(path.read_bytes().replace(b"DS_BloomContainer", b"Renamed"))
+    code = LOAD + "CPUAdamBuilder().load(); import deepspeed; deepspeed.ops.op_builder.InferenceBuilder().load()"
+    output = run("-c", code, check=False, cwd=deepspeed_copy.parent).stdout
+    assert "[opforge] cpu_adam" in output
+    assert re.search("DS_BloomContainer.* set OPFORGE_NATIVE=transformer_inference$", output)
 
 
 @pytest.mark.deepspeed

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import opforge
 
+_SIGNAL = signal.SIGBREAK if sys.platform == "win32" else signal.SIGUSR1
 _SOURCE = str(Path(opforge.__file__).parent)
 _ALLOCATORS = ("empty", "empty_like", "empty_strided", "full", "full_like", "zeros", "zeros_like")
 
@@ -35,9 +36,9 @@ def signal_at(point, handler=signal.default_int_handler):
     def profile(frame, event, argument):
         if event in ("call", "return") and frame.f_code.co_filename.startswith(_SOURCE) and next(points) == point:
             sent.append(point)
-            signal.raise_signal(signal.SIGUSR1)
+            signal.raise_signal(_SIGNAL)
 
-    with handling(signal.SIGUSR1, handler), contextlib.suppress(KeyboardInterrupt):
+    with handling(_SIGNAL, handler), contextlib.suppress(KeyboardInterrupt):
         sys.setprofile(profile)
         try:
             yield sent

@@ -13,12 +13,17 @@ def _numbers(version: str, count: int) -> list[int]:
     return [int(part) for part in re.findall(r"\d+", version)[:count]]
 
 
+def is_older(version: str, oldest: str) -> bool:
+    """The version may lack its last number, and an empty one is not older."""
+    return (found := _numbers(version, 3)) < _numbers(oldest, len(found))
+
+
 def upgrades(versions: Mapping[str, str]) -> list[str]:
-    """What is too old, each in words that can follow "upgrade". A version may lack its last number."""
+    """What is too old, each in words that can follow "upgrade"."""
     return [
         f"{TITLES[name]} to {oldest} or newer"
         for name, oldest in _OLDEST.items()
-        if (found := _numbers(versions.get(name, ""), 3)) < _numbers(oldest, len(found))
+        if is_older(versions.get(name, ""), oldest)
     ]
 
 

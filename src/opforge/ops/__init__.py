@@ -25,6 +25,10 @@ class Op(NamedTuple):
     feature: str = ""
     """For an op that only some releases have a use for: a folder of DeepSpeed's that those have."""
 
+    @property
+    def is_fastgens(self) -> bool:
+        return self.modules[0].startswith("inference.fastgen")
+
 
 def _with_matrix_work(name: str, builder: str, module: str, compiled_for: tuple[str, ...] = ("cpu", "cuda")) -> Op:
     return Op(name, builder, (module,), "accelerator", compiled_for, has_matrix_work=True)
@@ -122,5 +126,5 @@ def obstacle(name: str, accelerator: str) -> str | None:
 
     op, device = SERVED[name], device_of(name, accelerator)
     # FastGen's native ops need a package that is for NVIDIA's GPUs alone, and cannot be mixed with ours.
-    has_rival = op.runs_on in ("cpu", "accelerator") and not op.modules[0].startswith("inference.fastgen")
+    has_rival = op.runs_on in ("cpu", "accelerator") and not op.is_fastgens
     return compiler.obstacle(device) if has_rival and device.type in op.compiled_for else None

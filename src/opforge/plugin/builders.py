@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from opforge import ops
+from opforge.plugin import old_releases
 
 _log = logging.getLogger("opforge")
 
@@ -30,6 +31,7 @@ _bases: list[type] = []
 _wanted: ContextVar[str | None] = ContextVar("the outermost native op that is being probed or loaded", default=None)
 _guarded: ContextVar[object] = ContextVar("the builder whose build is under way", default=None)
 _trying_native: ContextVar[str | None] = ContextVar("the op whose native version is being tried", default=None)
+_refused = dict(ops.UNAVAILABLE)
 _loaded: dict[str, ModuleType] = {}
 """What each served op has turned out to be: ours or, where we cannot compile, DeepSpeed's own."""
 
@@ -39,8 +41,8 @@ def is_active() -> bool:
 
 
 def _served_ops() -> dict[str, ops.Op]:
-    native = ops.asked_native()
-    return {name: op for name, op in ops.SERVED.items() if name not in native}
+    native, is_early = ops.asked_native(), old_releases.has_early_fastgen()
+    return {name: op for name, op in ops.SERVED.items() if name not in native and not (is_early and op.is_fastgens)}
 
 
 def is_served(name: str) -> bool:
@@ -58,6 +60,19 @@ def gets_ours(name: str) -> bool:
     if name not in _loaded and native_comes_first(name):
         _served_builders()[name].load()
     return name not in _loaded or _loaded[name].__name__.startswith("opforge.")
+
+
+@contextlib.contextmanager
+def patching_for(*names: str) -> Iterator[None]:
+    """If a patch does not fit this release, DeepSpeed still imports, and only the ops that need it are refused."""
+    try:
+        yield
+    except (AttributeError, KeyError) as error:
+        reason = (
+            f"cannot be served, because opforge's patches do not fit this release ({type(error).__name__}: {error}). "
+            f"Upgrade opforge, or set OPFORGE_NATIVE={','.join(names)}"
+        )
+        _refused.update(dict.fromkeys(names, reason))
 
 
 def warn_about_unknown_native_ops() -> None:
@@ -158,7 +173,7 @@ def _wrap_load(original: Callable[..., Any]) -> Callable[..., Any]:
             with _setting(_wanted, _wanted.get() or self.name):
                 return original(self, *args, **kwargs)
 
-        if reason := ops.UNAVAILABLE.get(getattr(self, "name", "")):
+        if reason := _refused.get(getattr(self, "name", "")):
             raise NotImplementedError(f"DeepSpeed's {self.name} op {reason}")
         if not _serves(self):
             return load_native()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import logging
 import sys
@@ -11,21 +12,27 @@ from opforge.host import supported
 _log = logging.getLogger("opforge")
 
 
-def _versions(with_deepspeed: bool) -> dict[str, str]:
-    found = {"torch": getattr(sys.modules.get("torch"), "__version__", "")}
-    if not with_deepspeed:
-        return found
+def _deepspeed_version() -> str:
     try:
         # `deepspeed.__version__` is set only after the builders have been used.
-        return found | {"deepspeed": importlib.import_module("deepspeed.git_version_info_installed").version}
+        return str(importlib.import_module("deepspeed.git_version_info_installed").version)
     except (AttributeError, ImportError):
         # A source checkout that was never installed.
-        return found
+        return ""
+
+
+@functools.cache
+def has_early_fastgen() -> bool:
+    """Before 0.14, FastGen's kernels and models have other arguments. They stay DeepSpeed's own."""
+    return supported.is_older(_deepspeed_version(), "0.14")
 
 
 def may_patch(module: str) -> bool:
     """If not, this says why, at the end of `import deepspeed` or when the Trainer would get our optimizer."""
-    upgrades = supported.upgrades(_versions(module.startswith(("deepspeed", "op_builder"))))
+    versions = {"torch": getattr(sys.modules.get("torch"), "__version__", "")}
+    if module.startswith(("deepspeed", "op_builder")):
+        versions["deepspeed"] = _deepspeed_version()
+    upgrades = supported.upgrades(versions)
     if upgrades and module == "transformers.trainer":
         raise ImportError(f"OPFORGE_OPTIMIZER is set, but to use it you must upgrade {' and '.join(upgrades)}")
     if upgrades and module == "deepspeed":

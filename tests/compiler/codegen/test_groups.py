@@ -84,7 +84,8 @@ def test_ptx(kernel, size, capability, header):
     ptx = ptx_of(KERNELS[kernel], size, capability)
     assert f".version {header}\n" in ptx
     assert f".maxntid {cuda.program(KERNELS[kernel], size, 1, []).schedule.threads}" in ptx
-    assert re.search(r"st\.global\.(v4\.[bfu]32|v2\.[bu]64)", ptx)
+    # LLVM 15 stores at most four bfloat16 values at once.
+    assert re.search(r"st\.global\.(v4\.[bfu]32|v2\.[bu]64" + r"|v4\.u16" * llvm.is_llvm_15() + ")", ptx)
     assert not re.search(r"\.extern|\.local|approx|\.ftz|(mul|add|sub)\.f(16|32)", ptx)
     assemble_if_installed(ptx)
 

@@ -1,5 +1,6 @@
 """A fix fits the log's system, shell, installer, package and versions."""
 
+import os
 import re
 import string
 import subprocess
@@ -78,7 +79,8 @@ def test_every_fix_fits_every_machine(id):
                 scripts.update(fix.partition("\n")[2] for fix in fixes)
             if facts.get("package") == "my-own-ops":
                 assert not re.search("^.*pip install.*my-own-ops", text, re.MULTILINE)
-    subprocess.run(["/bin/sh", "-n"], input="\n".join(scripts), text=True, check=True)
+    if os.name == "posix":
+        subprocess.run(["/bin/sh", "-n"], input="\n".join(scripts), text=True, check=True)
 
 
 @pytest.mark.parametrize("id", CAUSES)

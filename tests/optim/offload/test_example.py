@@ -33,6 +33,7 @@ def example(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("bits", [(), ("--state-bits", 8)])
+@pytest.mark.needs(transformers="5")
 def test_it_learns_saves_and_resumes_from_the_last_whole_checkpoint(example, device, bits, tmp_path, capsys):
     options = ("--steps", 12, "--save-every", 6, "--lr", 0.02, "--accumulate", 2, *bits)
     unbroken, tokens = example(*options), torch.arange(1, 8)[None]

@@ -222,7 +222,10 @@ class Group:
             return formats.unpack(f, read(f"i{unit}", run.width * bits_in(format) // unit), format)
         if self._in_pairs(run):
             return formats.decode_pairs(f, read("i32", run.width // 2))
-        return formats.decode(f, read(formats.STORAGE_TYPES[format], run.width), format, self.machine)
+        type = formats.STORAGE_TYPES[format]
+        if self.machine.reads_halves_as_words and type == "i16" and not (run.width % 4 or align % 4):
+            return formats.decode(f, formats.halves_of(f, read("i32", run.width // 2)), format, self.machine)
+        return formats.decode(f, read(type, run.width), format, self.machine)
 
     def _gather(self, part: Part, indices: Register) -> Register:
         f, dtype = self.f, self.graph.format_of(part)

@@ -39,6 +39,8 @@ class Machine(NamedTuple):
     """The type of a tensor's address."""
     prefetch_bytes: int = 0
     can_assert: bool = False
+    reads_halves_as_words: bool = False
+    """For a code generator that would cut a load of 16-bit values into short ones."""
 
 
 def real_constant(type: str, value: float) -> Register:
@@ -88,6 +90,12 @@ def upper_half(f: Function, bits: Register) -> Register:
 def decode_pairs(f: Function, words: Register) -> Register:
     """The first bfloat16 of every word, and then the second of every word; every target is little-endian."""
     return f.cast("bitcast", f.joined(f.op("shl", words, 16), f.op("and", words, 0xFFFF0000)), "float")
+
+
+def halves_of(f: Function, words: Register) -> Register:
+    """The 16-bit values of a vector of words, in the order in which they lie in memory."""
+    count, both = width_of(words.type), f.joined(f.cast("trunc", words, "i16"), upper_half(f, words))
+    return f.pick(both, [lane // 2 + lane % 2 * count for lane in range(2 * count)])
 
 
 def join_pairs(f: Function, bits: Register) -> Register:

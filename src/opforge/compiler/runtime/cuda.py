@@ -25,8 +25,11 @@ _TRUNCATE_AND_STORE = r"{ .reg .b16 low; cvt.u16.u32 low, \2; \1, low; }"
 
 
 def machine(major_capability: int) -> Machine:
-    has_bfloat16 = major_capability >= 8 and llvm.has_bfloat16()
-    return Machine(True, True, has_bfloat16, widest_unit=32, pointer="ptr addrspace(1)", can_assert=True)
+    common = Machine(True, True, widest_unit=32, pointer="ptr addrspace(1)", can_assert=True)
+    if llvm.is_llvm_15():
+        # Its back end has no bfloat16, and no register for a pair of 16-bit integers.
+        return common._replace(reads_halves_as_words=True)
+    return common._replace(bfloat16_and_nan_max=major_capability >= 8)
 
 
 def assemble(source: str, major_capability: int) -> str:

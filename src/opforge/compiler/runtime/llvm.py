@@ -41,21 +41,16 @@ def _binding() -> Any:
     return binding
 
 
-def _is_llvm_15() -> bool:
+def is_llvm_15() -> bool:
     """That of llvmlite 0.44, which numba 0.61 pins. Later releases have LLVM 20 or newer."""
     return bool(_binding().llvm_version_info < (16,))
-
-
-def has_bfloat16() -> bool:
-    """Whether code for a GPU may use the type."""
-    return not _is_llvm_15()
 
 
 @functools.cache
 def _context() -> Any:
     """Not the global one, which numba uses too, and which has typed pointers in LLVM 15."""
     binding = _binding()
-    if _is_llvm_15():
+    if is_llvm_15():
         with_opaque_pointers = True
         return binding.context.ContextRef(binding.ffi.lib.LLVMPY_ContextCreate(with_opaque_pointers))
     return binding.create_context()

@@ -6,6 +6,7 @@ import logging
 import sys
 from types import ModuleType
 
+from opforge import ops
 from opforge.plugin import builders
 from opforge.plugin.patches import (
     accelerator,
@@ -54,7 +55,8 @@ def apply(module: ModuleType) -> None:
             nvme_resume.watch(module)
             gloo.flatten_scales()
         case "deepspeed.inference.v2" if builders.is_active():
-            fastgen.patch(module)
+            with builders.patching_for(*(name for name, op in ops.SERVED.items() if op.is_fastgens)):
+                fastgen.patch(module)
         case "deepspeed":
             _finish(module)
         case "deepspeed.env_report" if builders.is_active():
@@ -73,5 +75,6 @@ def _finish(deepspeed: ModuleType) -> None:
         return
     builders.warn_about_unknown_native_ops()
     ds_report.patch_if_run_as_main()
-    injection.patch(deepspeed)
+    with builders.patching_for("transformer_inference"):
+        injection.patch(deepspeed)
     sparse_attention.patch(deepspeed)

@@ -14,7 +14,7 @@ from support.numerics import assert_same
 
 from opforge import ops
 
-pytestmark = pytest.mark.deepspeed
+pytestmark = [pytest.mark.deepspeed, pytest.mark.needs(deepspeed="0.14")]
 slow, gpu = pytest.mark.slow, pytest.mark.gpu
 
 # A ratio of 3 query heads, and every setting here, is one that upstream refuses or ignores.
@@ -140,7 +140,6 @@ def test_a_bad_batch_changes_nothing(served):
     assert_same(results["after"], results["before"])
 
 
-@pytest.mark.needs(deepspeed="0.14")
 def test_no_export_that_the_python_names_is_missing():
     folder = Path(importlib.util.find_spec("deepspeed").origin).parent / "inference" / "v2"
     source = "".join(path.read_text() for path in folder.rglob("*.py"))
