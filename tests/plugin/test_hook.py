@@ -15,7 +15,7 @@ from opforge import ops
 
 LOAD = "from deepspeed.ops.op_builder import CPUAdamBuilder, FusedAdamBuilder\n"
 NOT_EVERYWHERE = ("deepspeed_shm_comm", "pin_memory", "utils", "reflow_cpu_adam", "reflow_cpu_lion")
-FIRST_RELEASES = {"evoformer_attn": "0.10.3", "cpu_lion": "0.11.0", "fused_lion": "0.11.0", "fp_quantizer": "0.14.1"}
+FIRST_RELEASES = {"evoformer_attn": "0.11.0", "cpu_lion": "0.11.0", "fused_lion": "0.11.0", "fp_quantizer": "0.14.1"}
 FIRST_RELEASES |= dict.fromkeys(("inference_core_ops", "ragged_ops", "ragged_device_ops", "cutlass_ops"), "0.14.0")
 IN_THIS_RELEASE = [
     name

@@ -99,12 +99,21 @@ def other_runs(request, tmp_path_factory):
     return Runs(folder, jobs, accelerator=request.param, TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1)
 
 
+def _assert_matches(result, reference, params):
+    assert result["idle_steps"] <= 1
+    expected = training.plain_run(
+        "fp32", 1, lambda masters: reference(masters, **params), idle_steps=result["idle_steps"]
+    )
+    training.assert_same_run(result["weights"], expected, "fp32")
+
+
 @pytest.mark.parametrize("name", TYPES)
 def test_other_optimizer_types(other_runs, name):
     *_, params, expected_class, reference = TYPES[name]
+    if "Lion" in name and not deepspeed_is_at_least("0.11"):
+        pytest.skip("this DeepSpeed has no Lion")
     assert other_runs[name]["optimizer"] == expected_class
-    expected = training.plain_run("fp32", 1, lambda masters: reference(masters, **params))
-    training.assert_same_run(other_runs[name]["weights"], expected, "fp32")
+    _assert_matches(other_runs[name], reference, params)
 
 
 @pytest.mark.parametrize("name", ["Lamb", "Muon"])
@@ -122,8 +131,7 @@ def test_lamb_and_muon_lower_the_loss(other_runs, name):
 @pytest.mark.parametrize("name", CLIENTS)
 def test_our_classes_as_client_optimizers(other_runs, name):
     *_, params, reference = CLIENTS[name]
-    expected = training.plain_run("fp32", 1, lambda masters: reference(masters, **params))
-    training.assert_same_run(other_runs[f"client {name}"]["weights"], expected, "fp32")
+    _assert_matches(other_runs[f"client {name}"], reference, params)
 
 
 def test_a_client_optimizer_resumes(other_runs):

@@ -10,7 +10,6 @@ import sys
 import tempfile
 import time
 from importlib.metadata import version
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -40,8 +39,9 @@ def environment(*, toolchain=False, accelerator="cpu", **extra):
     """Without a toolchain there is no compiler, ninja or CUDA toolkit to find, and no earlier build."""
     ours = ("OPFORGE_", "DS_", "MASTER_", "LOCAL_", "RANK", "WORLD_SIZE")
     env = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
-    has_cpu_accelerator = deepspeed_is_at_least("0.14.1") or find_spec("intel_extension_for_pytorch")
-    env["DS_ACCELERATOR"] = accelerator if has_cpu_accelerator else "cuda"
+    # Older releases take the CPU only with Intel's extension, and 0.12.6 crashes if this is set.
+    if deepspeed_is_at_least("0.14.1"):
+        env["DS_ACCELERATOR"] = accelerator
     if loopback := {"linux": "lo", "darwin": "lo0"}.get(sys.platform):
         env |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
     env["PYTHONPATH"] = os.pathsep.join(filter(None, (env.get("PYTHONPATH"), str(ROOT / "tests"))))

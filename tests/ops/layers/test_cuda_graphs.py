@@ -94,6 +94,8 @@ def assert_replays_change_nothing(monkeypatch, replays, train):
 @pytest.mark.parametrize("frugal", [False, True], ids=["plain", "checkpointed"])
 def test_layers_share_graphs_and_keep_every_bit(device, replays, monkeypatch, pre_norm, fp16, frugal):
     """The lengths alternate and grow, so graphs of several sizes take turns in one pool."""
+    if fp16 and device.type == "cpu" and torch.__version__ < "2.2":
+        pytest.skip("torch has no float16 products here, and its checkpoint() leaves its hooks behind on an error")
     flags = dict.fromkeys(("normalize_invertible", "gelu_checkpoint"), frugal)
     stack = [make_layer(device, pre_layer_norm=pre_norm, fp16=fp16, **DROPOUT, **flags) for _ in range(3)]
     weights = [param for layer in stack for param in layer.parameters()]
@@ -168,7 +170,7 @@ def test_a_graph_does_not_outlast_a_change_of_precision_or_enter_the_users_own(r
 
 @pytest.mark.deepspeed
 @pytest.mark.parametrize("biases", [(False, False), (True, False), (False, True), (True, True)])
-@pytest.mark.needs(deepspeed="0.10.3")
+@pytest.mark.needs(deepspeed="0.12")
 def test_evoformer_attention_keeps_every_bit(device, replays, monkeypatch, biases):
     from deepspeed.accelerator import get_accelerator
     from deepspeed.ops.deepspeed4science import DS4Sci_EvoformerAttention

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from opforge.ops.layers import evoformer_attn, evoformer_paths
 
-pytestmark = [pytest.mark.deepspeed, pytest.mark.needs(deepspeed="0.10.3")]
+pytestmark = [pytest.mark.deepspeed, pytest.mark.needs(deepspeed="0.11")]
 BIASES = [(), ("bias1",), ("bias2",), ("bias1", "bias2")]
 
 
@@ -117,6 +117,7 @@ def test_each_sample_has_its_own_bias(device, monkeypatch, shape):
 
 
 @pytest.mark.parametrize("leading", [(3,), (2, 1, 2)])
+@pytest.mark.needs(deepspeed="0.12")
 def test_any_leading_dimensions_without_biases(device, leading):
     inputs = {name: torch.randn(*leading, 18, 2, 8, device=device, requires_grad=True) for name in "qkv"}
     grad = torch.randn_like(inputs["q"])
@@ -174,6 +175,7 @@ class LargestTensor(TorchDispatchMode):
 
 @pytest.mark.parametrize(("shape", "biases"), [((1, 48, 160, 2, 8), BIASES[-1]), ((1, 1, 1536, 1, 8), ("bias1",))])
 @pytest.mark.parametrize("device", [path for path in layers.PATHS if path != "imitated"], indirect=True)
+@pytest.mark.needs(deepspeed="0.12")
 def test_never_holds_the_whole_matrix(device, monkeypatch, shape, biases):
     monkeypatch.setattr(evoformer_paths, "_LEAST_WORKSPACE_BYTES", 0)
     monkeypatch.setattr(evoformer_paths, "_GPU_SCORES", evoformer_paths._CPU_SCORES)

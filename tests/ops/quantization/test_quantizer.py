@@ -284,3 +284,15 @@ def test_the_eager_backend_says_so(use_backend, caplog):
     with caplog.at_level(logging.WARNING, "opforge"):
         op.quantize(X, 4, 8, S)
     assert "because OPFORGE_BACKEND=eager is set" in caplog.text
+
+
+def test_deepspeed_0_10_0_does_not_name_the_number_of_devices():
+    quantized = op.quantize(torch.randn(8, 64).half(), 8, 4, op.Symmetric)
+    arguments = (
+        *(part.flatten() if n == 0 else part for n, part in enumerate(quantized)),
+        8,
+        2,
+        4,
+        op.Symmetric,
+    )
+    assert_same(op.quantized_reduction(*arguments), op.quantized_reduction(*arguments, 4))

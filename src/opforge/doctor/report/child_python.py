@@ -16,6 +16,7 @@ from opforge import ops
 from opforge.doctor import subprocesses
 from opforge.doctor.toolchain import build_setup
 from opforge.doctor.toolchain.op_builders import all_builders, needs_cuda
+from opforge.host import supported
 
 Answers = Iterator[tuple[str, Any]]
 
@@ -64,17 +65,24 @@ def _about_torch(*wanted: str) -> Answers:
         return
     import torch
 
+    yield "version", torch.__version__
+    if not supported.upgrades({"torch": torch.__version__}):
+        yield from _about_our_ops()
+    if "setup" in wanted:
+        yield "setup", dataclasses.asdict(build_setup.from_torch())
+
+
+def _about_our_ops() -> Answers:
+    import torch
+
     from opforge.doctor.report import self_tests
 
-    yield "version", torch.__version__
     accelerator = "cuda" if torch.cuda.is_available() and os.environ.get("DS_ACCELERATOR") != "cpu" else "cpu"
     for name in ops.SERVED:
         try:
             yield name, (True, self_tests.check(name, accelerator))
         except Exception as error:
             yield name, (False, f"{type(error).__name__}: {error}")
-    if "setup" in wanted:
-        yield "setup", dataclasses.asdict(build_setup.from_torch())
 
 
 def _about_deepspeed(hooked: bool, *needed: str) -> Answers:
@@ -83,10 +91,14 @@ def _about_deepspeed(hooked: bool, *needed: str) -> Answers:
     if not installed:
         return
     import deepspeed
+
+    yield "version", deepspeed.__version__
+    # Those have no accelerators, and no list of builders.
+    if supported.is_older(deepspeed.__version__, "0.8"):
+        return
     from deepspeed.accelerator import get_accelerator
     from deepspeed.git_version_info import installed_ops
 
-    yield "version", deepspeed.__version__
     yield "accelerator", get_accelerator().device_name()
     described = {}
     for name, builder in all_builders().items():

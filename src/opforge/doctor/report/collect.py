@@ -92,7 +92,6 @@ def make_report(config: Config | None, try_toolchain: bool) -> Report:
 
 
 def _add_packages(report: Report, torch: Reply, deepspeed: Reply) -> None:
-    facts = {name: version for name, version in report.versions.items() if version}
     if torch.answers.get("installed") is False:
         report.problems.append("torch is not installed.")
     # DeepSpeed cannot be imported without torch, so its failure would only repeat torch's.
@@ -101,7 +100,12 @@ def _add_packages(report: Report, torch: Reply, deepspeed: Reply) -> None:
             what = "failed while it was being tried" if "version" in reply.answers else "fails to import"
             report.problems.append(f"{title} {what}: {reply.outcome.decisive_line()}")
             report.causes += [each.without_line() for each in causes_in(reply.outcome.output, Setup().facts)]
-    report.problems += [f"Upgrade {advice}." for advice in versions.too_old(facts)]
+    native_fix = " Until then, `opforge report --native` says what DeepSpeed's own builds need."
+    report.problems += [f"Upgrade {advice}.{native_fix}" for advice in _upgrades(report)]
+
+
+def _upgrades(report: Report) -> list[str]:
+    return versions.too_old({name: version for name, version in report.versions.items() if version})
 
 
 def _add_plugin(report: Report, deepspeed: Reply) -> None:
@@ -109,6 +113,8 @@ def _add_plugin(report: Report, deepspeed: Reply) -> None:
     patched = any(builder["patched"] for builder in answers.get("builders", {}).values())
     if answers.get("installed") is False:
         report.plugin_detail = "DeepSpeed is not installed; opforge.optim works without it"
+    elif "version" in answers and _upgrades(report):
+        report.plugin_detail = "it leaves these releases unchanged"
     elif "builders" not in answers:
         report.plugin_detail = "DeepSpeed cannot be imported"
     elif patched and answers["hooked"]:
@@ -126,7 +132,7 @@ def _add_plugin(report: Report, deepspeed: Reply) -> None:
 def _add_ops(report: Report, torch: Reply, deepspeed: Reply) -> None:
     builders = deepspeed.answers.get("builders", {})
     others = {name: builder for name, builder in builders.items() if not (builder["served"] and report.plugin_active)}
-    for name in ops.SERVED:
+    for name in () if _upgrades(report) else ops.SERVED:
         if report.plugin_active and name in ops.asked_native() - builders.keys():
             report.ops.append(OpStatus(name, "native", None, _lacking(deepspeed)))
         elif not (report.plugin_active and name in others):

@@ -91,9 +91,12 @@ def quantized_reduction(
     out_groups: int,
     bits: int,
     kind: QuantizationType,
-    devices_per_node: int,
+    devices_per_node: int | None = None,
 ) -> list[Tensor]:
     """Add up the devices' equal parts of the data, and quantize the sum."""
+    if devices_per_node is None:
+        # DeepSpeed 0.10.0 leaves it out, and its native op is right only for 16.
+        devices_per_node = in_groups // max(out_groups, 1)
     op, options = "quantized_reduction", (in_groups, out_groups, bits, kind, devices_per_node)
     results = _reduce(op, (data, params), options)
     return results if len(results) == 2 else quantize(results[0], out_groups, bits, kind)

@@ -225,3 +225,12 @@ def test_deepspeeds_own_layer_on_the_exports_does_what_the_adapter_does(accelera
         found = layer(x[:, start:end].clone(), attention_mask=keeps[:, :end])[0]
         is_real = keeps[:, start:end].bool()
         check([found[is_real]], [expected[:, start:end][is_real].double()], STEPS)
+
+
+@pytest.mark.parametrize("left_out", [(6, 15), (15,)], ids=["0.9.3", "0.11.1"])
+def test_softmax_context_takes_the_arguments_of_old_releases(left_out):
+    op, absent = ops.load("transformer_inference"), torch.empty(1)
+    arguments = torch.randn(2, 5, 96), absent, 8, True, False, 4, 4, 0.5, True, False, 1, False, 0, 1, absent, 10000.0
+    expected = [part.clone() for part in op.softmax_context_fp32(*arguments)]
+    found = op.softmax_context_fp32(*(each for place, each in enumerate(arguments) if place not in left_out))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)

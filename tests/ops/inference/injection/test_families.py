@@ -32,7 +32,7 @@ def test_decoders_generate_what_transformers_does(replays, name):
 
 
 @pytest.mark.parametrize("name", DECODERS)
-def test_the_config_that_would_be_saved_is_unchanged(name):
+def test_the_config_that_would_be_saved_is_unchanged(accelerator, name):
     ours, reference = inject(make(name))
     assert ours.config.to_dict() == reference.config.to_dict()
 
@@ -42,7 +42,7 @@ def test_the_config_that_would_be_saved_is_unchanged(name):
 def test_16_bit_models(replays, name, dtype):
     from deepspeed.accelerator import get_accelerator
 
-    if dtype not in get_accelerator().supported_dtypes():
+    if dtype not in getattr(get_accelerator(), "supported_dtypes", lambda: [dtype])():
         pytest.skip(f"DeepSpeed does not offer {dtype} here")
     ours, reference = inject(make(name), dtype)
     ids, past = batch([12, 12])[0], None
