@@ -11,7 +11,11 @@ from operator import add
 import torch
 from torch import Tensor
 
+from opforge.host.supported import require_torch
 from opforge.torch_internals import is_symbolic_zero, outside_modes
+
+# Every op and optimizer imports this module. The doctor does not, and also works with an older torch.
+require_torch(torch.__version__)
 
 _END_OF_MEMORY = (1 << 64) - 1
 

@@ -21,10 +21,6 @@ from typing import Any, NoReturn, TypeVar
 import torch
 from torch import Tensor
 
-from opforge.host.supported import require_torch
-
-require_torch(torch.__version__)
-
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 

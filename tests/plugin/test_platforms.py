@@ -4,8 +4,11 @@ import re
 import sys
 
 import pytest
-from support.machines import NO_OTHER_COMPILERS, needs_a_compiler
+import torch
+from support.machines import NO_OTHER_COMPILERS, cause_ids, needs_a_compiler
 from support.processes import deepspeed_is_at_least, run
+
+from opforge import compiler, ops, torch_internals
 
 pytestmark = pytest.mark.deepspeed
 
@@ -140,3 +143,23 @@ def test_windows_refuses_async_io_by_name():
     output = run("-c", "from deepspeed.ops.op_builder import AsyncIOBuilder as B; B().load()", check=False).stdout
     assert "async_io" in output.splitlines()[-1]
     assert "Linux" in output
+
+
+@needs_a_compiler
+@pytest.mark.slow
+def test_with_an_old_torch_the_doctor_names_the_upgrade_and_the_native_fix(machine):
+    machine.at_start_up(OLD["torch to 2.0"])
+    (machine.bin / "ninja").unlink()
+    report = machine.report("--native")
+    (problem,) = report["problems"]
+    assert problem.startswith("Upgrade torch to 2.0 or newer")
+    assert cause_ids(report) == ["ninja-missing"]
+    assert not [op for op in report["ops"] if op["provider"] == "opforge"]
+
+
+def test_without_cuda_graphs_only_the_layers_put_the_native_op_first(monkeypatch):
+    monkeypatch.setattr(ops, "device_of", lambda name, accelerator: torch.device("cuda", 0))
+    monkeypatch.setattr(compiler, "reason_for_eager", lambda device: None)
+    monkeypatch.setattr(torch_internals, "can_capture_by_thread", False)
+    first = {name for name in ops.SERVED if ops.obstacle(name, "cuda")}
+    assert first == {"transformer", "stochastic_transformer", "evoformer_attn", "transformer_inference"}

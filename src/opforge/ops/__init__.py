@@ -121,10 +121,13 @@ def describe(name: str, accelerator: str) -> str:
 
 
 def obstacle(name: str, accelerator: str) -> str | None:
-    """Why the op's kernels cannot be compiled for its device, where DeepSpeed's own op would then be faster."""
-    from opforge import compiler
+    """Why DeepSpeed's own op would be faster than ours here, unless the user has asked for the eager backend."""
+    from opforge import compiler, torch_internals
 
     op, device = SERVED[name], device_of(name, accelerator)
     # FastGen's native ops need a package that is for NVIDIA's GPUs alone, and cannot be mixed with ours.
     has_rival = op.runs_on in ("cpu", "accelerator") and not op.is_fastgens
-    return compiler.obstacle(device) if has_rival and device.type in op.compiled_for else None
+    if not has_rival or device.type not in op.compiled_for or compiler.is_eager_chosen():
+        return None
+    lacks_graphs = op.has_matrix_work and device.type == "cuda" and not torch_internals.can_capture_by_thread
+    return compiler.reason_for_eager(device) or ("its CUDA graphs need torch 2.1" if lacks_graphs else None)

@@ -63,19 +63,14 @@ def announce_eager(device: torch.device, reason: str) -> None:
     _log.warning("opforge is using its slower eager PyTorch backend on %s, because %s", device, reason)
 
 
-def reason_for_eager(device: torch.device) -> str | None:
-    setting = os.environ.get("OPFORGE_BACKEND", "")
-    if setting == "eager":
-        return "OPFORGE_BACKEND=eager is set"
-    if setting:
+def is_eager_chosen() -> bool:
+    if (setting := os.environ.get("OPFORGE_BACKEND", "")) not in ("", "eager"):
         raise ValueError(f"OPFORGE_BACKEND must be 'eager' or unset, not {setting!r}")
-    return _obstacle(device)
+    return bool(setting)
 
 
-def obstacle(device: torch.device) -> str | None:
-    """The reason for the eager backend, unless the user has asked for it."""
-    reason = reason_for_eager(device)
-    return None if os.environ.get("OPFORGE_BACKEND") else reason
+def reason_for_eager(device: torch.device) -> str | None:
+    return "OPFORGE_BACKEND=eager is set" if is_eager_chosen() else _obstacle(device)
 
 
 @functools.cache

@@ -100,8 +100,11 @@ def _add_packages(report: Report, torch: Reply, deepspeed: Reply) -> None:
             what = "failed while it was being tried" if "version" in reply.answers else "fails to import"
             report.problems.append(f"{title} {what}: {reply.outcome.decisive_line()}")
             report.causes += [each.without_line() for each in causes_in(reply.outcome.output, Setup().facts)]
-    native_fix = " Until then, `opforge report --native` says what DeepSpeed's own builds need."
-    report.problems += [f"Upgrade {advice}.{native_fix}" for advice in _upgrades(report)]
+    if upgrades := _upgrades(report):
+        report.problems.append(
+            f"Upgrade {' and '.join(upgrades)}, to use opforge's ops. Until then DeepSpeed builds its own, and "
+            "`opforge report --native` checks the toolchain for them."
+        )
 
 
 def _upgrades(report: Report) -> list[str]:
