@@ -33,7 +33,7 @@ def _foreign_python(conda_platform, wheel_platform, site_packages, conda_package
     def install(*requirements):
         create = ("create", "--yes", "--quiet", "--prefix", folder, "--platform", conda_platform)
         run(micromamba, *create, "--channel", "conda-forge", f"python={PYTHON}", *conda_packages)
-        run(*command, "--requirement", ROOT / "pyproject.toml", *requirements, env=os.environ | {"DS_BUILD_OPS": "0"})
+        run(*command, "--requirement", ROOT / "pyproject.toml", *requirements)
 
     ensure(folder / "installed", install, *requirements)
     run(*command, "--no-deps", "--reinstall", ROOT)
@@ -43,7 +43,7 @@ def _foreign_python(conda_platform, wheel_platform, site_packages, conda_package
 def windows():
     """The command that starts Windows' Python, and its variables."""
     wine = _tool("Debian's wine64 and wine", "wine64", "wine")
-    requirements = (TORCH, "deepspeed", "expecttest", "setuptools", *_FOR_WINE_8, *_FOR_TESTS)
+    requirements = (TORCH, "deepspeed==0.16.5", "expecttest", "setuptools", *_FOR_WINE_8, *_FOR_TESTS)
     folder = _foreign_python("win-64", "x86_64-pc-windows-msvc", "Lib/site-packages", (), requirements)
     # Intel's OpenMP would ask for the NUMA layout, with a call that Wine 8 lacks.
     settings = {"WINEPREFIX": str(VENVS / "wine"), "WINEDEBUG": "-all", "KMP_AFFINITY": "disabled"}

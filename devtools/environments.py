@@ -10,7 +10,8 @@ ROOT = Path(__file__).resolve().parents[1]
 VENVS = ROOT / ".venvs"
 TORCH = "torch==2.13.0"
 # The newest releases of these have no wheel for an old glibc, where pip must take older ones.
-NO_COMPILING = "--only-binary=llvmlite,numpy"
+# DeepSpeed's source package does not install on Windows.
+NO_COMPILING = "--only-binary=llvmlite,numpy" + ",deepspeed" * (os.name == "nt")
 # Bytecode for all of torch and transformers takes up to a minute, and little of it is ever imported.
 QUICKLY = ("--quiet", "--no-compile")
 

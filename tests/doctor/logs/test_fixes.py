@@ -97,7 +97,7 @@ def test_only_deepspeeds_own_failures_are_mended_by_installing_it():
     facts = {"package": "mmcv", "arch": "89"}
     assert {id for id in CAUSES if re.search("deepspeed|DS_BUILD", "".join(finding(id, "", facts).fixes))} == {
         *("libaio-missing", "libaio-probe-fails", "prebuild-incompatible-op", "cpu-backend-selected"),
-        *("deepspeed-too-old-for-torch", "windows-unsupported-op"),
+        *("deepspeed-too-old-for-torch", "windows-unsupported-op", "deepspeed-source-incomplete"),
     }
 
 
