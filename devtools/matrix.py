@@ -20,8 +20,7 @@ _ENVIRONMENTS = {
     "2.1": ("torch==2.1.2", "deepspeed==0.12.6", *_OF_2023),
     "2.14": ("torch==2.14.1", "deepspeed", "setuptools", "transformers", "accelerate", "expecttest", *_FOR_TESTS),
 }
-_TORCH_OF_DEEPSPEED = dict.fromkeys(("0.9.3", "0.10.3"), "2.0")
-_TORCH_OF_DEEPSPEED |= dict.fromkeys(("0.11.1", "0.12.6", "0.13.5", "0.14.0"), "2.1")
+_TORCH_OF_DEEPSPEED = dict.fromkeys(("0.9.3", "0.11.1", "0.12.6", "0.13.5", "0.14.0"), "2.1") | {"0.10.3": "2.0"}
 _FOR_TRANSFORMERS_4 = ("huggingface-hub<1", "requests", "certifi", "charset-normalizer", "idna", "urllib3")
 _QUICK = ("-m", "not (slow or network or huge)")
 _IN_ONE_PROCESS = ("-m", "not (slow or engine or network or huge)")

@@ -9,7 +9,7 @@ import torch
 from support.numerics import assert_same
 from support.processes import SCRIPTS, deepspeed_is_at_least, launch, run
 
-pytestmark = [pytest.mark.deepspeed, pytest.mark.engine, pytest.mark.posix]
+pytestmark = [pytest.mark.deepspeed, pytest.mark.engine, pytest.mark.posix, pytest.mark.needs(deepspeed="0.14")]
 GPU = pytest.mark.gpu
 
 

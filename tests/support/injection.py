@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from unittest import mock
 
 import pytest
 import torch
@@ -57,6 +58,12 @@ def make(name, **options):
     return model.eval().requires_grad_(False)
 
 
+def _not_numbers(*args, empty=torch.empty, **kwargs):
+    """So that a weight that DeepSpeed leaves uninitialised always shows."""
+    tensor = empty(*args, **kwargs)
+    return tensor.fill_(torch.nan) if tensor.is_floating_point() and not tensor.requires_grad else tensor
+
+
 def inject(model, dtype=torch.float32, **options):
     """The injected model, and a copy of the plain one with the same weights, on the CPU.
 
@@ -68,7 +75,8 @@ def inject(model, dtype=torch.float32, **options):
     if getattr(model.config, "num_key_value_heads", heads) != heads and not deepspeed_is_at_least("0.11"):
         pytest.skip("DeepSpeed refuses grouped heads")
     reference = copy.deepcopy(model.to(dtype)).float()
-    engine = deepspeed.init_inference(model, dtype=dtype, replace_with_kernel_inject=True, **options)
+    with mock.patch.object(torch, "empty", _not_numbers):
+        engine = deepspeed.init_inference(model, dtype=dtype, replace_with_kernel_inject=True, **options)
     assert any("DeepSpeed" in type(module).__name__ for module in engine.module.modules())
     return engine.module, reference
 

@@ -122,6 +122,9 @@ def _create_module(original: Callable[..., Any], container: Any, config: Any = N
         config.intermediate_size = container._4hh_w.shape[container.mlp_linear_layer]
         config.num_kv = settings.heads.keys * config.mp_size
     layer = original(container, config)
+    if family.has_one_norm:
+        # DeepSpeed 0.9.3 leaves the second one uninitialised.
+        layer.mlp.attn_nw = layer.mlp.attn_nb = None
     vars(layer)[_ADAPTER] = adapter.Adapter(layer, child, family, settings, model)
     _record_hidden_states(child, layer)
     return layer

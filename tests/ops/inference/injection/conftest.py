@@ -23,6 +23,8 @@ def replays(accelerator, monkeypatch):
     """
     from support.injection import Recorder
 
+    if torch.__version__ < "2.1":
+        pytest.skip("needs torch 2.1")
     made, call = type("Replays", (list,), {"prompts": []})(), model_graphs._Graph.__call__
 
     def counting(graph, x, span):

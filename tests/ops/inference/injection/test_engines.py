@@ -5,6 +5,7 @@ pytestmark = [pytest.mark.deepspeed, pytest.mark.engine]
 
 
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.needs(deepspeed="0.10")
 def test_the_hybrid_engine_generates_from_the_weights_that_it_has_just_trained(where):
     import deepspeed
 

@@ -24,13 +24,14 @@ class Family(NamedTuple):
     rotary: Literal["", "halves", "neighbours"] = ""
     is_gated: bool = False
     has_alibi: bool = False
+    has_one_norm: bool = False
 
 
 _BERT = Family("attention.self", "intermediate.intermediate_act_fn", "post-norm", is_causal=False)
 _FAMILIES = {
     "gpt2.GPT2Block": Family("attn", "mlp.act"),
     "gpt_neo.GPTNeoBlock": Family("attn.attention", "mlp.act"),
-    "gptj.GPTJBlock": Family("attn", "mlp.act", "parallel", rotary="neighbours"),
+    "gptj.GPTJBlock": Family("attn", "mlp.act", "parallel", rotary="neighbours", has_one_norm=True),
     "gpt_neox.GPTNeoXLayer": Family("attention", "mlp.act", "parallel", rotary="halves"),
     "opt.OPTDecoderLayer": Family("self_attn", "activation_fn"),
     "bloom.BloomBlock": Family("self_attention", "mlp.gelu_impl", has_alibi=True),
