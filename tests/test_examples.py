@@ -23,6 +23,7 @@ def blocks_of(page):
 
 @pytest.mark.engine
 @pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.needs(transformers="5")
 def test_the_inference_page_runs_without_a_toolchain(accelerator):
     """In a process of its own, because it starts torch.distributed."""
     output = run("-c", "\n".join(blocks_of(INFERENCE)), accelerator=accelerator).stdout

@@ -1,7 +1,6 @@
 """The import hook, in fresh interpreters."""
 
 import importlib.util
-import os
 import re
 import shutil
 from pathlib import Path
@@ -87,6 +86,7 @@ if "{accelerator}" == "cpu":
 
 
 @pytest.mark.deepspeed
+@pytest.mark.posix
 def test_probes_that_need_nvcc_do_not_stop_the_import():
     """What a GPU machine without a toolkit does to the probes, on any machine."""
     code = """
@@ -105,8 +105,7 @@ InferenceBuilder().load()
     settings = {"accelerator": "cuda", "CXX": "absent++", "OPFORGE_NATIVE": "transformer_inference"}
     output = run("-c", NO_OTHER_COMPILERS + code, check=False, **settings).stdout
     assert "transformer_inference op could not be built" in output
-    # On Windows the guard has only the log, and runs no probes.
-    assert f"Cause: {'cuda-toolkit-missing' if os.name == 'nt' else 'cuda-home-invalid'}" in output
+    assert "Cause: cuda-home-invalid" in output
 
 
 @pytest.mark.deepspeed

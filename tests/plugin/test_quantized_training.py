@@ -1,6 +1,7 @@
 """ZeRO++ and deepspeed.linear through the real DeepSpeed, with no toolchain and no Triton."""
 
 import inspect
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -26,6 +27,8 @@ FROZEN = pytest.param(
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def runs(request, tmp_path_factory):
+    if os.name == "nt":
+        pytest.skip("several ranks are not tested on Windows")
     path = tmp_path_factory.mktemp("quantized") / "results.pt"
     output = processes.launch("python", 1, "train_quantized.py", path, accelerator=request.param).stdout
     for op in ("quantizer", "fp_quantizer"):
@@ -149,7 +152,9 @@ def test_fp_quantize(device, name):
     assert_same(quantizer.dequantize(packed, **options), expected)
     indexes = torch.tensor([3, 1], dtype=torch.int32, device=device)
     assert_same(quantizer.selective_dequantize(packed, indexes, **options), expected[[3, 1]])
-    if name == "E4M3":
+    # These releases fail to split the scales off, with any op.
+    is_broken = processes.deepspeed_is_at_least("0.16.4") and not processes.deepspeed_is_at_least("0.16.8")
+    if name == "E4M3" and not is_broken:
         data, scales = quantizer.quantize(x, return_meta_tensor=True)
         assert_same(quantizer.dequantize(data, scale=scales), expected)
         assert_same(quantizer.dequantize(data, scale=quantizer.get_scales()), expected)

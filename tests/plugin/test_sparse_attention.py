@@ -125,7 +125,7 @@ def test_a_length_that_does_not_fit_is_named(package, length, message):
 
 
 def test_the_example_in_the_docs_runs(package):
-    (example,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs" / "layers.md").read_text(), re.DOTALL)
+    (example,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs" / "layers.md").read_text("utf-8"), re.DOTALL)
     exec(example, names := {})
     assert names["q"].grad.any()
 

@@ -175,3 +175,12 @@ def test_mistakes_are_named_and_change_nothing(message):
         MISTAKES[message]()
     assert (X == 1).all()
     assert (OUT == 1).all()
+
+
+def test_the_arguments_of_deepspeed_0_16_4():
+    x, scales = torch.randn(3, 32).bfloat16(), torch.ones(3, 1)
+    expected = op.quantize(torch.empty(3, 28, dtype=torch.uint8), x, 32, False, 6, 2)
+    assert_same(op.quantize(torch.empty_like(expected), x, scales, 28, False, 6, 2), expected)
+    op.dequantize(usual := torch.empty_like(x), expected, 32, 2, 3)
+    op.dequantize(found := torch.empty_like(x), expected, scales, 32, 2, 3)
+    assert_same(found, usual)

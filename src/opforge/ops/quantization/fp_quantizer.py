@@ -33,18 +33,24 @@ def quantize(*arguments: Any) -> Tensor:
 
     Releases before 0.14.5 pass no `out`, and get a new int8 tensor.
     """
+    if len(arguments) == 7:
+        # 0.16.4 to 0.16.7 also pass scales that nothing reads, and give the bytes of a row as the group's size.
+        out, x, _, row_bytes, stochastic, bits, mantissa_bits = arguments
+        arguments = out, x, (row_bytes - _SCALE_BYTES) * 8 // bits, stochastic, bits, mantissa_bits
     if len(arguments) not in (5, 6):
         raise TypeError("fp_quantizer.quantize takes ([out,] x, group_size, stochastic, bits, mantissa_bits)")
     x, size, stochastic, bits, mantissa_bits = arguments[-5:]
     options, keys = (size, bool(stochastic), bits, mantissa_bits), random_keys() if stochastic else ()
     if len(arguments) == 5:
         return _quantize_to_new("fp_quantizer.quantize", (x,), options, keys)[0]
-    out: Tensor = arguments[0]
-    _quantize("fp_quantizer.quantize", (x, out), options, keys)
-    return out
+    filled: Tensor = arguments[0]
+    _quantize("fp_quantizer.quantize", (x, filled), options, keys)
+    return filled
 
 
-def dequantize(out: Tensor, packed: Tensor, group_size: int, mantissa_bits: int, exponent_bits: int) -> None:
+def dequantize(out: Tensor, packed: Tensor, *arguments: Any) -> None:
+    """The others are group_size, mantissa_bits and exponent_bits. 0.16.4 to 0.16.7 put unused scales before them."""
+    group_size, mantissa_bits, exponent_bits = arguments[1:] if len(arguments) == 4 else arguments
     if getattr(packed, "dtype", None) is torch.float32 and packed.shape[1:] == (group_size + 1,):
         packed = _as_bytes(packed)
     _dequantize("fp_quantizer.dequantize", (packed, out), (group_size, mantissa_bits, exponent_bits))

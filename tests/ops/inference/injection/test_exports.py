@@ -41,6 +41,8 @@ def test_no_export_is_missing():
     import deepspeed
 
     root = Path(deepspeed.__file__).parent
+    if not (root / "ops" / "csrc").is_dir():
+        pytest.skip("DeepSpeed's wheel for Windows has no C++ source")
     binding = (root / "ops/csrc/transformer/inference/csrc/pt_binding.cpp").read_text()
     native = re.findall(r'm\.def\(\s*"(\w+)"', binding)
     names = {name + suffix for name in native for suffix in (SUFFIXES.values() if name.endswith("_") else [""])}
