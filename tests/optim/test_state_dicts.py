@@ -181,16 +181,16 @@ def test_state_that_is_dropped_or_reinterpreted_loads_with_a_warning(writer, rea
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.filterwarnings("ignore:TypedStorage is deprecated")
 def test_state_that_is_used_whole_loads_without_a_warning(case):
     (cls, arguments), params = CASES[case], parameters()
     for writer in {cls, getattr(torch.optim, cls.__name__, cls)}:
         source = writer([{"params": params, "name": "the user's own"}], **arguments)
         torch.optim.lr_scheduler.StepLR(source, 1)
         source.step()
+        saved = stored(source)
         with warnings.catch_warnings():
             warnings.simplefilter("error")
-            (optimizer := cls(params)).load_state_dict(stored(source))
+            (optimizer := cls(params)).load_state_dict(saved)
         assert len(optimizer.state) == len(source.state)
 
 
