@@ -1,6 +1,7 @@
-"""Fine-tune all of a causal language model on one GPU, with the optimizer's state and the gradients on the host.
+"""Fine-tune all of a causal language model on one GPU, with as much of it on the host as the card requires.
 
-With --state-bits 8, a model of 7B weights fits a card of 24 GB and a host with 64 GB.
+It says which kind of offload it has chosen, and why. All kinds give the same result.
+With --state-bits 8, a model of 7B weights fits a card of 12 GB and a host with 64 GB.
 Run the same command again to resume from the last checkpoint. It also runs with no GPU.
 """
 
@@ -8,6 +9,7 @@ import argparse
 import os
 from pathlib import Path
 
+import modes
 import texts
 
 
@@ -35,7 +37,15 @@ def parse_arguments():
     ):
         parser.add_argument(name, type=positive(type(default)), default=default, help=f"{meaning} (default: {default})")
     parser.add_argument(
-        "--roomy", action="store_true", help="keep gradients and activations on the GPU: faster, if they fit"
+        "--offload",
+        choices=("none", "state", "gradients", "parameters"),
+        help="what to keep on the host; each includes those before it (default: the fastest that fits)",
+    )
+    parser.add_argument(
+        "--gpu-memory", type=positive(float), metavar="GIB", help="take no more of the card's memory than this"
+    )
+    parser.add_argument(
+        "--roomy", action="store_true", help="keep activations rather than compute them again: faster, if they fit"
     )
     parser.add_argument(
         "--state-bits",
@@ -54,6 +64,30 @@ def last_checkpoint(folder):
     return max(numbered.items(), default=(0, None))
 
 
+def free_gpu_memory(limit):
+    import torch
+
+    free, total = torch.cuda.mem_get_info()
+    if limit is None or limit * 2**30 >= free:
+        return free
+    torch.cuda.set_per_process_memory_fraction(limit * 2**30 / total)
+    return limit * 2**30
+
+
+def choose_offload(parser, arguments, model, free):
+    """`free` is None without a GPU."""
+    if arguments.offload:
+        return arguments.offload, "--offload asks for it."
+    if free is None:
+        return "none", "There is no GPU, so all is on the host already."
+    estimates = modes.estimate(model, arguments.batch * arguments.length, arguments.state_bits, not arguments.roomy)
+    try:
+        mode, reasons = modes.choose(estimates, free)
+    except ValueError as error:
+        parser.error(f"no kind of offload fits. {error}\nLower --batch or --length, or try one with --offload")
+    return mode.name, reasons
+
+
 def main():
     parser, arguments = parse_arguments()
     text = texts.read(parser, arguments.file)
@@ -62,9 +96,11 @@ def main():
     import torch
     import transformers
 
+    import opforge
     from opforge.optim import AdamW
 
-    has_bfloat16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+    has_gpu = torch.cuda.is_available()
+    has_bfloat16 = has_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
     try:
         config = transformers.AutoConfig.from_pretrained(arguments.model)
     except (OSError, ValueError) as error:
@@ -78,6 +114,12 @@ def main():
     )
     if not arguments.roomy:
         model.gradient_checkpointing_enable()
+    offload, reasons = choose_offload(
+        parser, arguments, model, free_gpu_memory(arguments.gpu_memory) if has_gpu else None
+    )
+    print(f"Offload: {offload}. {reasons}")
+    if offload == "parameters":
+        opforge.offload_parameters(model, "cuda" if has_gpu else "cpu")
 
     settings = transformers.TrainingArguments(
         arguments.output,
@@ -93,8 +135,10 @@ def main():
         report_to=[],
         disable_tqdm=False,
     )
-    options = {"lr": arguments.lr, "max_grad_norm": 1.0, "offload": "cpu", "offload_gradients": not arguments.roomy}
-    options["state_bits"] = arguments.state_bits
+    options = {"lr": arguments.lr, "max_grad_norm": 1.0}
+    options |= {"state_bits": 8} if arguments.state_bits == 8 else {"master_weights": True}
+    if offload != "none":
+        options |= {"offload": "cpu", "offload_gradients": offload == "gradients"}
     trainer = transformers.Trainer(
         model,
         settings,

@@ -15,6 +15,7 @@ import inspect
 import itertools
 import operator
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
@@ -373,6 +374,38 @@ foreach_zero_op = _require("torch:ops.aten._foreach_zero_.default", "offload_gra
 _tree_flatten = _require("torch.utils._pytree:tree_flatten", "offload_gradients")
 
 
+forbid_address: Callable[[Tensor], None] = _find("torch._C:_set_throw_on_mutable_data_ptr", lambda tensor: None)
+"""Make a C++ extension raise an error, where it would get a null pointer."""
+after_state_dict = _require("torch.nn:Module._register_state_dict_hook", "offload_parameters")
+_swap_tensors = _require("torch.utils:swap_tensors", "offload_parameters")
+_use_count: Callable[[Tensor], int] = _require("torch:Tensor._use_count", "offload_parameters")
+_has_kernel = _require("torch._C:_dispatch_has_kernel_for_dispatch_key", "offload_parameters")
+
+
+@functools.cache
+def composite_kernel(op: Any) -> Callable[..., Any] | None:
+    """torch's definition of an operator in terms of others, if that is the only one."""
+    has = functools.partial(_has_kernel, op.name())
+    if not has("CompositeImplicitAutograd") or has("CPU") or has("ADInplaceOrView"):
+        return None
+    return functools.partial(op._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd)
+
+
+def can_replace_in_place(param: Tensor) -> bool:
+    """Not while a weak reference, a view or an autograd graph refers to it."""
+    return not weakref.getweakrefcount(param) and _use_count(param) == 1
+
+
+def replace_in_place(param: Tensor, new: Tensor) -> None:
+    """Make the object `param` the tensor `new`. It keeps its attributes and its hooks."""
+    vars(new).update(vars(param) | vars(new))
+    _swap_tensors(param, new)
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if (hooks := getattr(param, name)) is not None:
+            # Assigning the table registers it with autograd, for the new tensor.
+            setattr(param, name, hooks)
+
+
 def is_grad_scaler_op(op: Any) -> bool:
     return "_amp_foreach" in op.name()
 
@@ -381,6 +414,8 @@ def written_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
     """The arguments that an aten operator writes to, with lists flattened."""
     if not hasattr(op, "_schema"):
         raise _missing("OpOverload._schema", "offload_gradients")
+    if not op._schema.is_mutable:
+        return []
     parameters = op._schema.arguments
     given = {**dict(zip((parameter.name for parameter in parameters), args, strict=False)), **kwargs}
     written = [given.get(each.name) for each in parameters if each.alias_info and each.alias_info.is_write]

@@ -43,6 +43,9 @@ class Stream:
     def wait(self, event):
         self.submit(event.synchronize)
 
+    def keep(self, tensor):
+        pass
+
     @torch.no_grad()
     def advance(self):
         self.pending.popleft()()

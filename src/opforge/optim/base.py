@@ -16,6 +16,7 @@ from opforge.host import signals
 from opforge.optim import checkpoints, options
 from opforge.optim.offload import Offload
 from opforge.optim.offload.host_state import plain_states
+from opforge.optim.offload.parameters.placeholder import refuse_offloaded
 from opforge.optim.offload.settings import wants_offload
 from opforge.optim.options import OFF, OPTIONS, PLACEMENT, Options, ParamGroup
 from opforge.optim.state import StepCounts, state_device, state_spec
@@ -89,6 +90,8 @@ class CompiledOptimizer(Optimizer):
             self._warn_once(f"{ignored[0]!r} in a parameter group has no effect: it is a keyword of the optimizer")
         if self._offload:
             self._offload.check(group)
+        else:
+            refuse_offloaded(group["params"])
         options.check_group(group, list(self.defaults))
         options.check_parameters(group)
         options.common_max_grad_norm([*self.param_groups, group])

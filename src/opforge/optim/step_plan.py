@@ -18,6 +18,7 @@ from opforge.optim.clipping import Clipping, Mode
 from opforge.optim.graphs import Variant, variant_of
 from opforge.optim.offload import Offload
 from opforge.optim.offload.batch import OffloadedBatchStep
+from opforge.optim.offload.parameters.placeholder import refuse_offloaded
 from opforge.optim.options import ParamGroup
 from opforge.optim.sparse_step import SparseStep
 from opforge.optim.state import state_device
@@ -248,6 +249,8 @@ class StepPlanner:
         return variant, scalars
 
     def _check_new_batch(self, group: ParamGroup, batch: Batch, variant: Variant) -> None:
+        if not self._offload:
+            refuse_offloaded(batch.params)
         needs_norms = group["max_grad_norm"] is not None or self._update.stages
         if needs_norms and any(map(is_fsdp1_parameter, batch.params)):
             raise ValueError(

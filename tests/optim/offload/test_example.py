@@ -51,6 +51,35 @@ def test_it_learns_saves_and_resumes_from_the_last_whole_checkpoint(example, dev
     assert "12/12" in output.err
 
 
+@pytest.mark.needs(transformers="5", torch="2.3")
+def test_every_kind_of_offload_gives_the_same_model(example, gpu, tmp_path, capsys):
+    def train(*options):
+        shutil.rmtree(tmp_path / "out", ignore_errors=True)
+        return example("--steps", 3, "--lr", 0.02, "--state-bits", 8, *options).state_dict()
+
+    expected = train()
+    assert "Offload: none. The" in capsys.readouterr().out
+    for kind in ("state", "gradients", "parameters"):
+        assert_same(train("--offload", kind), expected)
+
+
+@pytest.mark.parametrize(
+    ("card", "expected"), [(80, "none"), (48, "state"), (24, "gradients"), (11, "parameters"), (2, None)]
+)
+@pytest.mark.needs(transformers="5")
+def test_the_fastest_mode_that_fits_a_7b_model_is_chosen_and_explained(card, expected):
+    transformers, modes = pytest.importorskip("transformers"), runpy.run_path(str(ROOT / "examples" / "modes.py"))
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.MistralConfig(), dtype=torch.bfloat16)
+    estimates = modes["estimate"](model, 2048, 8, True)
+    if expected:
+        mode, reasons = modes["choose"](estimates, card * 2**30)
+        assert (mode.name, reasons.count("too much")) == (expected, estimates.index(mode))
+    else:
+        with pytest.raises(ValueError, match=r"(?s)2\.0 GiB free.*parameters .* too much"):
+            modes["choose"](estimates, card * 2**30)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [(("--length", 17), "takes 16 tokens at most"), (("--steps", 0), "above 0"), (("--batch", 99), "one batch needs")],

@@ -204,3 +204,22 @@ def test_grad_scaler_is_refused(gpu, unscales_first):
     scaler.scale(training.loss()).backward()
     with pytest.raises(RuntimeError, match="cannot be used with GradScaler"):
         (scaler.unscale_ if unscales_first else scaler.step)(training.optimizer)
+
+
+def test_a_model_that_is_dropped_with_its_gradients_is_freed(gpu):
+    model = torch.nn.Linear(8, 8).to(gpu.device)
+    optimizer = optim.AdamW(model.parameters(), max_grad_norm=1, offload="cpu", offload_gradients=True)
+    model(torch.ones(8, device=gpu.device)).sum().backward()
+    weight = weakref.ref(model.weight)
+    del model, optimizer
+    gc.collect()
+    gc.collect()
+    assert weight() is None
+
+
+def test_the_first_gradient_of_an_unfrozen_parameter_is_offloaded_too(gpu):
+    model = torch.nn.Linear(8, 8).to(gpu.device).requires_grad_(False)
+    optimizer = optim.AdamW(model.parameters(), max_grad_norm=1, offload="cpu", offload_gradients=True)
+    assert not any(param.requires_grad for param in optimizer.param_groups[0]["params"])
+    model.requires_grad_()(torch.ones(8, device=gpu.device)).sum().backward()
+    assert type(model.weight.grad).__name__ == "OffloadedGradient"

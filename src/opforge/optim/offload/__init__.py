@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any
@@ -27,6 +28,7 @@ from opforge.optim.offload.batch import OffloadedBatchStep, OffloadSites, check_
 from opforge.optim.offload.gradients.hooks import GradientHooks
 from opforge.optim.offload.gradients.placeholder import NO_GRAD_SCALER
 from opforge.optim.offload.host_state import HostState, StateAllocator
+from opforge.optim.offload.parameters.placeholder import OffloadedTensor
 from opforge.optim.offload.pipeline import HOST_BUFFERS, BucketStep, Pipeline, Pipelines
 from opforge.optim.offload.streams import Gpu
 from opforge.optim.options import ParamGroup
@@ -48,18 +50,20 @@ class Offload:
 
         self._state_bytes = state_bytes
         self._pipelines = Pipelines()
-        self._hooks = GradientHooks(state_bytes, self._pipelines) if gradients else None
+        self._hooks = GradientHooks("offload_gradients", state_bytes, self._pipelines) if gradients else None
         self._allocator = StateAllocator()
         self._gpus: dict[torch.device, Gpu | None] = {}
         self._sites: dict[tuple[int, BatchSpec], OffloadSites] = defaultdict(OffloadSites)
-        self._weight_sites: dict[Gpu, CallSite] = defaultdict(CallSite)
+        self._weight_sites: dict[torch.device, CallSite] = defaultdict(CallSite)
+        _offloads.add(self)
 
     def check(self, group: ParamGroup) -> None:
         settings.check_group(group, gradients=self._hooks is not None)
 
     def add_hooks(self, params: list[Tensor]) -> None:
         if self._hooks:
-            self._hooks.add(params)
+            # An offloaded model has hooks of its own.
+            self._hooks.add(param for param in params if type(param) is not OffloadedTensor)
 
     def resume(self, groups: Sequence[ParamGroup], states: MutableMapping[Any, State]) -> None:
         """After loading. The state moves into pinned memory in the next step, when the caller has released it."""
@@ -99,8 +103,9 @@ class Offload:
         if lacking:
             self._allocator.release_stale(states)
         steps = [step for step in all_steps if isinstance(step, OffloadedBatchStep)]
-        for gpu in {step.gpu for step in steps}:
-            check_no_overlap(self._weight_sites[gpu], [step for step in steps if step.gpu is gpu])
+        weights = [each for step in steps for each in step.weights]
+        for device in {each.device for each in weights}:
+            check_no_overlap(self._weight_sites[device], [each for each in weights if each.device == device])
         needed = self._state_bytes(lacking) if lacking else 0
         if needed and steps:
             widest = max(itemsize(step.batch.spec.dtype) for step in steps)
@@ -149,6 +154,14 @@ class Offload:
             is_skipped = clipping and clipping.skipped
             factor = (float(clipping.grad_factor),) if clipping else ()
             yield (lambda: None) if is_skipped else write
+
+
+_offloads: weakref.WeakSet[Offload] = weakref.WeakSet()
+
+
+def lacking_state_bytes(params: set[Tensor]) -> int:
+    """How much host memory the next step of the parameters' optimizer will take, if they have one."""
+    return max((offload._state_bytes(params) for offload in _offloads), default=0)
 
 
 def _reserve(pipeline: Pipeline, bucket_steps: list[BucketStep]) -> list[Tensor]:

@@ -21,6 +21,7 @@ from opforge.optim.offload import buckets
 from opforge.optim.offload.buckets import FlatParameter
 from opforge.optim.offload.gradients.placeholder import NO_GRAD_SCALER, OffloadedGradient
 from opforge.optim.offload.host_state import StateAllocator
+from opforge.optim.offload.parameters.placeholder import OffloadedTensor
 from opforge.optim.offload.pipeline import BucketStep
 from opforge.optim.offload.streams import Gpu, flat
 from opforge.optim.options import ParamGroup
@@ -52,6 +53,10 @@ def check_layout(weights: Tensor) -> None:
         raise ValueError('offload="cpu" does not support a parameter that is a negated view: use .resolve_neg()')
 
 
+def _memory_of(param: Tensor) -> Tensor:
+    return param.on_host() if isinstance(param, OffloadedTensor) else param
+
+
 class OffloadedBatchStep:
     def __init__(
         self,
@@ -67,7 +72,9 @@ class OffloadedBatchStep:
         """`tensor_ids` is empty unless the step uses noise."""
         self.gpu, self.group, self.batch, self.variant = gpu, group, batch, variant
         self._allocator, self._sites, self._scalars, self._tensor_ids = allocator, sites, scalars, tensor_ids
-        self.weights, self._gradients = batch.spec.plain(batch.params), batch.spec.plain(batch.grads)
+        self._is_on_host = [type(param) is OffloadedTensor for param in batch.params]
+        self.weights = [_memory_of(param) for param in batch.spec.plain(batch.params)]
+        self._gradients = batch.spec.plain(batch.grads)
         self._counts: list[Tensor] = []
         self._steps: list[float] = []
         self._check()
@@ -84,8 +91,11 @@ class OffloadedBatchStep:
             if type(gradient) is OffloadedGradient and gradient.stride() != weights.stride():
                 self._gradients[number] = gradient.offloader.fetch(gradient.buffer)
         name = self.variant.update.name
+        # Weights on the host seldom have a gradient on the GPU. The check then needs something like them there.
         pairs = [
-            pair for pair in zip(self.weights, self._gradients, strict=True) if type(pair[1]) is not OffloadedGradient
+            (torch.empty_like(weights, device=self.gpu.device) if is_on_host else weights, gradient)
+            for weights, is_on_host, gradient in zip(self.weights, self._is_on_host, self._gradients, strict=True)
+            if type(gradient) is not OffloadedGradient
         ]
         self._resident = [gradient for _, gradient in pairs]
         if pairs:
@@ -136,28 +146,27 @@ class OffloadedBatchStep:
 
     def _members(self) -> Iterator[FlatParameter]:
         tensor_ids = self._tensor_ids or [0] * len(self.weights)
-        members = zip(self.batch.params, self._steps, tensor_ids, self.weights, self._gradients, strict=True)
-        for param, step, tensor_id, weights, gradient in members:
+        columns = self.batch.params, self._steps, tensor_ids, self.weights, self._is_on_host, self._gradients
+        for param, step, tensor_id, weights, is_on_host, gradient in zip(*columns, strict=True):
             buffers, start, *_ = self._allocator[param]
             if isinstance(gradient, OffloadedGradient):
                 gradient.offloader.read(gradient.buffer)
-                yield FlatParameter(buffers, start, step, tensor_id, flat(weights), gradient.buffer.span)
-            else:
-                yield FlatParameter(
-                    buffers, start, step, tensor_id, flat(weights), flat(in_layout_of(weights, gradient))
-                )
+            source = (
+                gradient.buffer.span if type(gradient) is OffloadedGradient else flat(in_layout_of(weights, gradient))
+            )
+            yield FlatParameter(buffers, start, step, tensor_id, flat(weights), is_on_host, source)
 
     @torch.no_grad()
     def count_step(self) -> None:
         if self._counts:
             foreach_add(self._counts, 1)
         state = [tensor for param in self.batch.params for tensor in self._allocator[param].tensors.values()]
-        mark_changed([*self.batch.params, *state])
+        mark_changed([*self.batch.params, *itertools.compress(self.weights, self._is_on_host), *state])
 
 
-def check_no_overlap(site: CallSite, steps: Sequence[OffloadedBatchStep]) -> None:
+def check_no_overlap(site: CallSite, weights: list[Tensor]) -> None:
     """Buckets are stepped at the same time, so of two groups' updates to shared memory one would be lost."""
-    site.prepare(_writer('offload="cpu"', ("param",)), [weights for step in steps for weights in step.weights])
+    site.prepare(_writer('offload="cpu"', ("param",)), weights)
 
 
 def in_layout_of(weights: Tensor, gradient: Tensor) -> Tensor:

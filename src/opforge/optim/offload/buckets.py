@@ -36,7 +36,8 @@ class FlatParameter(NamedTuple):
     step: float
     tensor_id: int
     weights: Tensor
-    """The weights, flat and on the GPU."""
+    """The weights, flat."""
+    weights_on_host: bool
     gradient: Tensor | Span
     """The gradient, flat and on the GPU, or on the host already."""
 
@@ -58,6 +59,7 @@ class Bucket:
     step: float
     dtypes: tuple[torch.dtype, ...]
     """The dtypes of the weights, the gradients and each state buffer."""
+    weights_on_host: bool
     host_span: Span | None
     """Where the gradients start, if they are on the host."""
     size: int = 0
@@ -75,12 +77,15 @@ class Bucket:
 
     @property
     def fetched(self) -> tuple[tuple[int, torch.dtype], ...]:
-        """What is copied to the host when the cores step this bucket."""
-        return self.contents[: 1 if self.host_span else 2]
+        """What is copied to the host when the cores step this bucket: the weights, and then the gradients."""
+        counts = self.size * (not self.weights_on_host), self.size * (not self.host_span)
+        return tuple(zip(counts, self.dtypes, strict=False))
 
     @property
     def is_cheaper_on_cores(self) -> bool:
         """Whether no more bytes then cross the link, in its busier direction, than when the GPU steps it."""
+        if self.weights_on_host:
+            return True
         spans = 1, 1, *self.buffers.spans
         weights, gradients, *state = (itemsize(dtype) / span for dtype, span in zip(self.dtypes, spans, strict=True))
         return weights <= sum(state) + gradients if self.host_span else weights + gradients <= sum(state)
@@ -100,10 +105,10 @@ class Bucket:
         return list(buffer.split_with_sizes([piece.size for piece in self.pieces]))
 
     def entries(self, operands: Sequence[Tensor]) -> list[Tensor]:
-        """From tensors like the `contents`, the operands of a launch that has an entry for each piece."""
-        entries = [*self.split(operands[0]), *self.split(operands[1])]
+        """Split the gradients and the state of the `contents` for a launch with an entry for each piece."""
+        entries = self.split(operands[0])
         with_gaps = [n for piece in self.pieces for n in (piece.size, -piece.size % self.buffers.granule)]
-        for buffer, span in zip(operands[2:], self.buffers.spans, strict=True):
+        for buffer, span in zip(operands[1:], self.buffers.spans, strict=True):
             if span == 1:
                 entries += buffer.split_with_sizes(with_gaps)[::2]
             else:
@@ -116,13 +121,14 @@ def cut(members: Iterable[FlatParameter], size: int) -> Iterator[Bucket]:
     bucket: Bucket | None = None
     following: object = None
     for member in members:
-        buffers, start, step, tensor_id, weights, gradient = member
+        buffers, start, step, tensor_id, weights, weights_on_host, gradient = member
         count, done, granule = weights.numel(), 0, buffers.granule
         # What must be equal in a bucket, and where the member starts and ends in the buffers on the host.
         is_resident = isinstance(gradient, Tensor)
         kind, at = (gradient.dtype, 0) if isinstance(gradient, Tensor) else (id(gradient.buffer), gradient.start)
-        adjoins = following == (id(buffers), step, kind, start, at)
-        following = id(buffers), step, kind, start + rounded_up(count, granule), 0 if is_resident else at + count
+        alike = id(buffers), step, weights_on_host, kind
+        adjoins = following == (alike, start, at)
+        following = alike, start + rounded_up(count, granule), 0 if is_resident else at + count
         if bucket and not adjoins:
             yield bucket
             bucket = None
@@ -145,7 +151,7 @@ def cut(members: Iterable[FlatParameter], size: int) -> Iterator[Bucket]:
 
 
 def _empty_bucket(member: FlatParameter, skipped: int) -> Bucket:
-    buffers, start, step, _, weights, gradient = member
+    buffers, start, step, _, weights, weights_on_host, gradient = member
     host_span = None if isinstance(gradient, Tensor) else Span(gradient.buffer, gradient.start + skipped)
     sources = weights, gradient if isinstance(gradient, Tensor) else gradient.buffer, *buffers.by_name.values()
-    return Bucket(buffers, start + skipped, step, tuple(tensor.dtype for tensor in sources), host_span)
+    return Bucket(buffers, start + skipped, step, tuple(tensor.dtype for tensor in sources), weights_on_host, host_span)

@@ -6,7 +6,8 @@ order is all that protects the buffer. A second thread submits work to the strea
 one bucket to the next.
 
 The link between host and GPU is the limit. 8-bit state is smaller than the weights and gradients that the cores would
-need, so the GPU steps all such buckets, unless their gradients are on the host.
+need, so the GPU steps all such buckets, unless their gradients are on the host. Weights that are on the host too, under
+`offload_parameters`, the cores step where they are.
 """
 
 from __future__ import annotations
@@ -95,6 +96,7 @@ class _Fetched(NamedTuple):
     """Which of the host's staging buffers holds it."""
     launch: Callable[[], object]
     weights: list[Tensor]
+    """Their pieces in the staging buffer. Empty if the weights live on the host."""
     arrived: Event
 
 
@@ -143,7 +145,7 @@ class Pipeline:
         def refill(number: int, stepped: _Fetched | None) -> _Fetched | None:
             """Send back a host buffer's new weights, fetch the next bucket into it, and give the GPU more."""
             nonlocal backlog
-            if stepped:
+            if stepped and stepped.weights:
                 self._host_staging[number].stream.submit(lambda: copy_all(stepped.step.bucket.weights, stepped.weights))
             fetched = self._fetch(waiting.popleft(), number) if waiting else None
             while on_gpu and on_gpu[0].query():
@@ -169,19 +171,27 @@ class Pipeline:
 
     def _fetch(self, step: BucketStep, number: int) -> _Fetched:
         bucket, (stream, site) = step.bucket, self._host_staging[number]
-        buffers = _split(self._host_memory[number], bucket.fetched)
-        weights, on_host = bucket.split(buffers[0]), bucket.host_gradient()
-        targets = weights + (bucket.split(buffers[1]) if on_host is None else [])
-        stream.submit(lambda: copy_all(targets, bucket.weights + bucket.gradients))
+        staged, gradient = _split(self._host_memory[number], bucket.fetched)
+        weights = [] if bucket.weights_on_host else bucket.split(staged)
+        targets = weights + (bucket.split(gradient) if bucket.gradients else [])
+        stream.submit(lambda: copy_all(targets, bucket.weights[: len(weights)] + bucket.gradients))
         with sparing_a_core():
-            operands = [buffers[0], buffers[1] if on_host is None else on_host, *bucket.state()]
-            launch = self._prepare(step, site, operands, is_gpu=False)
+            on_host = bucket.host_gradient()
+            others = [gradient if on_host is None else on_host, *bucket.state()]
+            launch = self._prepare(step, site, staged if weights else None, others, is_gpu=False)
         return _Fetched(step, number, launch, weights, stream.record_event())
 
-    def _prepare(self, step: BucketStep, site: CallSite, operands: list[Tensor], is_gpu: bool) -> Callable[[], object]:
-        keys: list[Tensor] = []
+    def _prepare(
+        self, step: BucketStep, site: CallSite, weights: Tensor | None, others: list[Tensor], is_gpu: bool
+    ) -> Callable[[], object]:
+        """Without a staging buffer for the `weights`, they are stepped where they are."""
+        bucket, keys = step.bucket, list[Tensor]()
         if step.graph.device_scalars:
-            (site, keys), operands = self._noisy[is_gpu, tuple(step.bucket.pieces)], step.bucket.entries(operands)
+            site, keys = self._noisy[is_gpu, tuple(bucket.pieces)]
+        if weights is None or keys:
+            operands = [*(bucket.weights if weights is None else bucket.split(weights)), *bucket.entries(others)]
+        else:
+            operands = [weights, *others]
         launch = site.prepare(step.graph, operands)
         return lambda: launch(step.scalars, keys)
 
@@ -194,14 +204,14 @@ class Pipeline:
 
     def _step_on_gpu(self, step: BucketStep, staging: _Staging, memory: Tensor) -> Event:
         bucket = step.bucket
-        weights, gradient, *staged = operands = _split(memory, bucket.contents)
+        weights, gradient, *staged = _split(memory, bucket.contents)
         pieces, state, on_host = bucket.split(weights), bucket.state(), bucket.host_gradient()
 
         def work() -> None:
             copy_all(staged, state)
             copy_all(*((bucket.split(gradient), bucket.gradients) if on_host is None else ([gradient], [on_host])))
             copy_all(pieces, bucket.weights)
-            self._prepare(step, staging.site, operands, is_gpu=True)()
+            self._prepare(step, staging.site, weights, [gradient, *staged], is_gpu=True)()
             copy_all(bucket.weights, pieces)
             copy_all(state, staged)
 

@@ -52,12 +52,13 @@ def check_group(group: ParamGroup, gradients: bool) -> None:
         raise ValueError(
             'offload_gradients does not support FSDP2 or other DTensor parameters: use offload="cpu" alone'
         )
-    if (
-        torch.distributed.is_available()
-        and torch.distributed.is_initialized()
-        and torch.distributed.get_world_size() > 1
-    ):
+    if has_several_ranks():
         raise ValueError(
             "offload_gradients is for one process: DDP and FSDP need the gradients on the GPU to average them. "
             'Use offload="cpu" alone'
         )
+
+
+def has_several_ranks() -> bool:
+    distributed = torch.distributed
+    return distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1

@@ -42,6 +42,10 @@ class Stream:
     def wait(self, event: Any) -> None:
         self._stream.wait_event(event)
 
+    def keep(self, tensor: Tensor) -> None:
+        """Once another stream's tensor is freed, its memory is not reused until this stream has caught up."""
+        tensor.record_stream(self._stream)
+
 
 class Gpu:
     def __init__(self, device: torch.device) -> None:

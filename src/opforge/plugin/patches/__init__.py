@@ -52,6 +52,7 @@ def apply(module: ModuleType) -> None:
             muon.allow_eager(module)
         case "deepspeed.runtime.engine":
             engine.guard(module)
+            engine.refuse_offloaded_models(module)
             nvme_resume.watch(module)
             gloo.flatten_scales()
         case "deepspeed.inference.v2" if builders.is_active():

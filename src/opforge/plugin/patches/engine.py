@@ -27,6 +27,22 @@ _KEEP_YOURS = 'Set "zero_force_ds_cpu_optimizer": false in the DeepSpeed config 
 _FLATTENING = ("zero_optimization", "bf16")
 
 
+def refuse_offloaded_models(module: ModuleType) -> None:
+    """The engine adopts its model without telling torch, so `offload_parameters` cannot notice that itself."""
+    engine = getattr(module, "DeepSpeedEngine", None)
+    if engine is None or not hasattr(engine, "_configure_distributed_model"):
+        return
+    original = engine._configure_distributed_model
+
+    @functools.wraps(original)
+    def configure(self: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        if offload := sys.modules.get("opforge.optim.offload.parameters.model"):
+            offload.check_wrapping(self, "module", model)
+        return original(self, model, *args, **kwargs)
+
+    engine._configure_distributed_model = configure
+
+
 def guard(module: ModuleType) -> None:
     engine = getattr(module, "DeepSpeedEngine", None)
     if engine is None or not hasattr(engine, "_do_optimizer_sanity_check"):

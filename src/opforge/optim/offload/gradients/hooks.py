@@ -14,25 +14,32 @@ from opforge.optim.offload import buckets, streams
 from opforge.optim.offload.batch import check_layout, in_layout_of
 from opforge.optim.offload.gradients.placeholder import OffloadedGradient
 from opforge.optim.offload.gradients.transfer import GradientBuffer, GradientOffloader
+from opforge.optim.offload.parameters.placeholder import OffloadedTensor
 from opforge.optim.offload.pipeline import Pipelines
 from opforge.tensors import has_address
 from opforge.torch_internals import after_accumulating, itemsize
 
 
 class GradientHooks:
-    """The hooks refer to this weakly, so gradients stay on the GPU again once the optimizer is gone."""
+    """The hooks refer to this weakly, so gradients stay on the GPU again once the optimizer or the model is gone."""
 
-    def __init__(self, state_bytes: Callable[[set[Tensor]], int], pipelines: Pipelines) -> None:
-        self._state_bytes, self._pipelines = state_bytes, pipelines
+    def __init__(
+        self, feature: str, state_bytes: Callable[[set[Tensor]], int], pipelines: Pipelines | None = None
+    ) -> None:
+        self._feature, self._state_bytes, self._pipelines = feature, state_bytes, pipelines
         self._handles: dict[Tensor, RemovableHandle] = {}
         self._offloaders: dict[torch.device, GradientOffloader | None] = {}
         weakref.finalize(self, _remove, self._handles).atexit = False
 
     def add(self, params: Iterable[Tensor]) -> None:
-        """A frozen parameter cannot have a hook. Once unfrozen, it keeps its gradient until the step that notices."""
         for param in params:
-            if param.requires_grad and param.is_leaf and param not in self._handles:
-                self._handles[param] = after_accumulating(param, _weakly(self))
+            if param not in self._handles and param.is_leaf and (param.requires_grad or _can_be_unfrozen(param)):
+                # torch adds a hook only to a tensor that requires a gradient, but keeps it if that changes.
+                was_trained = param.requires_grad
+                try:
+                    self._handles[param] = after_accumulating(param.requires_grad_(), _weakly(self))
+                finally:
+                    param.requires_grad_(was_trained)
 
     def take(self, param: Tensor) -> None:
         gradient = param.grad
@@ -53,12 +60,18 @@ class GradientHooks:
         alike = [param for param in self._handles if (param.device, param.dtype) == (first.device, first.dtype)]
         params = [each for each in alike if each is first or (each.requires_grad and not offloader.buffer(each, dtype))]
         for param in params:
-            check_layout(param)
+            if type(param) is not OffloadedTensor:
+                check_layout(param)
         elements = sum(map(Tensor.numel, params))
         needed = elements * itemsize(dtype) + self._state_bytes(set(params))
-        free_memory.require(needed, "offload_gradients, with the state that the step will make,")
-        self._pipelines[offloader.gpu].reserve_host(min(buckets.size_for(elements), elements), [first.dtype])
-        return offloader.allocate(params, dtype)[first]
+        free_memory.require(needed, f"{self._feature}, with the state that the step will make,")
+        if self._pipelines is not None:
+            self._pipelines[offloader.gpu].reserve_host(min(buckets.size_for(elements), elements), [first.dtype])
+        return offloader.allocate(params, dtype)[id(first)]
+
+
+def _can_be_unfrozen(param: Tensor) -> bool:
+    return param.is_floating_point() and not param.is_inference()
 
 
 def _weakly(hooks: GradientHooks) -> Callable[[Tensor], None]:

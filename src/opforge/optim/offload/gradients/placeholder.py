@@ -18,7 +18,10 @@ from torch import Tensor
 from opforge import torch_internals
 from opforge.optim.offload.gradients.transfer import GradientBuffer, GradientOffloader
 
-NO_GRAD_SCALER = "offload_gradients cannot be used with GradScaler: train in bfloat16, or leave it out"
+NO_GRAD_SCALER = (
+    "offload_gradients cannot be used with GradScaler, and neither can offload_parameters, which implies it: "
+    "train in bfloat16, or leave it out"
+)
 
 _aten = torch.ops.aten
 

@@ -74,7 +74,8 @@ class GradientOffloader:
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
         self._streams = itertools.cycle([gpu.new_stream() for _ in range(_MOST_TRANSFERS)])
-        self._buffers: dict[Tensor, GradientBuffer] = {}
+        self._buffers: dict[int, GradientBuffer] = {}
+        """By the parameter's id. Its `.grad` refers to us, and Python cannot collect a cycle through that."""
         self._transfer_elements = 0
         self._pending: dict[GradientBuffer, _PendingCopy] = {}
         self._pending_elements = 0
@@ -87,20 +88,21 @@ class GradientOffloader:
         self._backward: int | None = None
 
     def buffer(self, param: Tensor, dtype: torch.dtype) -> GradientBuffer | None:
-        buffer = self._buffers.get(param)
+        buffer = self._buffers.get(id(param))
         layout = dtype, param.shape, param.stride()
         fits = buffer and (buffer.host.dtype, buffer.host.shape, buffer.host.stride()) == layout
         return buffer if fits else None
 
-    def allocate(self, params: Sequence[Tensor], dtype: torch.dtype) -> Mapping[Tensor, GradientBuffer]:
+    def allocate(self, params: Sequence[Tensor], dtype: torch.dtype) -> Mapping[int, GradientBuffer]:
         """Allocate in the order of the optimizer's state, so that a bucket's gradients are one range too."""
         *starts, length = itertools.accumulate(map(Tensor.numel, params), initial=0)
         memory = self.gpu.allocate(length * itemsize(dtype)).tensor(dtype, length)
         for param, start in zip(params, starts, strict=True):
-            self._buffers[param] = GradientBuffer(
+            self._buffers[id(param)] = GradientBuffer(
                 Span(memory, start), memory.as_strided(param.shape, param.stride(), start)
             )
-        self._transfer_elements = _BUCKETS_PER_TRANSFER * buckets.size_for(sum(map(Tensor.numel, self._buffers)))
+        elements = sum(buffer.host.numel() for buffer in self._buffers.values())
+        self._transfer_elements = _BUCKETS_PER_TRANSFER * buckets.size_for(elements)
         return self._buffers
 
     def enqueue(self, buffer: GradientBuffer, gradient: Tensor, adds: bool) -> None:
