@@ -9,7 +9,6 @@ from torch import nn
 
 import opforge
 from opforge import optim
-from opforge.optim.offload.parameters import placeholder
 
 
 def model_with(weight=None):
@@ -81,10 +80,9 @@ def test_our_optimizers_need_offload(gpu):
 
 
 def test_torchs_optimizers_are_said_to_be_slow(gpu):
-    placeholder._warn_about_writing.cache_clear()
     model = opforge.offload_parameters(model_with(), gpu.device)
     model[0].weight.grad = torch.ones(4, 4, device=gpu.device)
-    with pytest.warns(UserWarning, match="Train with an optimizer from opforge.optim"):
+    with pytest.warns(UserWarning, match=r"SGD keeps its state on the GPU.* Use an optimizer from opforge\.optim"):
         torch.optim.SGD(model.parameters()).step()
 
 

@@ -207,10 +207,11 @@ def test_moving_the_model_leaves_the_weights_on_the_host(gpu):
     resident, offloaded = pair(gpu)
     x = torch.ones(8, device=gpu.device)
     offloaded(x).sum().backward()
+    resident(x).sum().backward()
     offloaded.to(gpu.device).cpu().to(gpu.device, torch.float32)
     assert "on the host" in repr(offloaded[0].weight)
     assert offloaded[0].weight.tolist() == resident[0].weight.tolist()
-    assert_same(offloaded(x), resident(x))
+    assert_same(*((each(x), plain(each[0].weight.grad)) for each in (offloaded, resident)))
 
 
 def _through_a_file(value):
@@ -254,7 +255,7 @@ def test_state_is_converted_when_it_is_loaded(gpu, before, after):
 
 def test_under_torch_compile(gpu):
     def run(model):
-        result = torch.compile(model, backend="eager")(torch.ones(2, 8, device=gpu.device))
+        result = torch.compile(model, backend="aot_eager")(torch.ones(2, 8, device=gpu.device))
         result.sum().backward()
         return result, plain(model[0].weight.grad)
 

@@ -57,8 +57,17 @@ class OffloadedGradient(Tensor):
     def data(self, value: Tensor) -> None:
         """As in `grad.data = grad.data / 2`, and in `Module.to`."""
         param = self._param()
-        if param is not None and isinstance(param.grad, OffloadedGradient) and param.grad.buffer is self.buffer:
+        if param is None or not isinstance(param.grad, OffloadedGradient) or param.grad.buffer is not self.buffer:
+            return
+        if value.device == param.device:
             param.grad = value.detach()
+        else:
+            # `model.cpu()` cannot move the weights of `offload_parameters`, so their gradients stay too.
+            self._enqueue(value.detach(), adds=False)
+
+    def _enqueue(self, values: Tensor, adds: bool) -> None:
+        own = torch.empty_strided(self.shape, self.stride(), dtype=self.dtype, device=self.device).copy_(values)
+        self.offloader.enqueue(self.buffer, own, adds)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"OffloadedGradient(size={tuple(self.shape)}, dtype={self.dtype}, on the host for {self.device})"
@@ -119,8 +128,7 @@ def _add(self: Tensor, other: Any, *, alpha: float = 1) -> Any:
         return NotImplemented
     if (other.shape, other.dtype, other.device) != (self.shape, self.dtype, self.device):
         return NotImplemented
-    own = torch.empty_strided(self.shape, self.stride(), dtype=self.dtype, device=self.device).copy_(other)
-    self.offloader.enqueue(self.buffer, own, adds=True)
+    self._enqueue(other, adds=True)
     return self
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import warnings
 from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
@@ -11,6 +12,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from opforge import torch_internals
 from opforge.host import free_memory
@@ -72,7 +75,7 @@ def offload_parameters(
         if OffloadedTensor in map(type, module.parameters(recurse=False)):
             torch_internals.after_state_dict(module, _save_from_host)
     model.register_forward_pre_hook(_before_forward)
-    _watch_wrappers()
+    _add_global_hooks()
     return model
 
 
@@ -141,6 +144,20 @@ def check_wrapping(wrapper: Module, name: str, model: Module | None) -> None:
         raise error
 
 
+def _warn_about_other_optimizers(optimizer: Optimizer, *arguments: object) -> None:
+    """Before their first step, which may well run out of GPU memory."""
+    if not optimizer.state and any(
+        "opforge_rule" not in group and OffloadedTensor in map(type, group["params"])
+        for group in optimizer.param_groups
+    ):
+        warnings.warn(
+            f"opforge: {type(optimizer).__name__} keeps its state on the GPU, and copies each of the weights of "
+            'offload_parameters there and back, which is slow. Use an optimizer from opforge.optim, with offload="cpu"',
+            stacklevel=1,
+        )
+
+
 @functools.cache
-def _watch_wrappers() -> None:
-    torch.nn.modules.module.register_module_module_registration_hook(check_wrapping)
+def _add_global_hooks() -> None:
+    register_module_module_registration_hook(check_wrapping)
+    register_optimizer_step_pre_hook(_warn_about_other_optimizers)

@@ -7,8 +7,6 @@ of every sum are those of the model in GPU memory. What autograd saves is the st
 
 from __future__ import annotations
 
-import functools
-import warnings
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
@@ -125,8 +123,6 @@ class OffloadedTensor(Tensor):
 
 def _write(op: Any, args: Any, kwargs: dict[str, Any], written: list[OffloadedTensor]) -> Any:
     """Run the operator on copies of its own, which then go back to the host."""
-    if op is not torch.ops.aten.copy_.default and any(map(_has_gradient, written)):
-        _warn_about_writing()
     copies = {each._contents: each._contents.on_host().to(each.device, copy=True) for each in written}
     fetched: dict[int, tuple[Tensor, Tensor]] = {}
 
@@ -142,19 +138,6 @@ def _write(op: Any, args: Any, kwargs: dict[str, Any], written: list[OffloadedTe
     for values, copy in copies.items():
         values.for_writing().copy_(copy)
     return torch_internals.tree_map_only(Tensor, lambda each: fetched.get(id(each), (each, each))[1], result)
-
-
-def _has_gradient(tensor: Tensor) -> bool:
-    return isinstance(tensor, torch.nn.Parameter) and tensor.grad is not None
-
-
-@functools.cache
-def _warn_about_writing() -> None:
-    warnings.warn(
-        "opforge: each change to weights that offload_parameters has moved to the host copies them to the GPU and "
-        'back, which is slow. Train with an optimizer from opforge.optim, and offload="cpu"',
-        stacklevel=1,
-    )
 
 
 def refuse_offloaded(params: Iterable[Tensor]) -> None:

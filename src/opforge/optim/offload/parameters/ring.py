@@ -12,8 +12,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from opforge.host import free_memory
 from opforge.optim.offload.host_state import rounded_up
-from opforge.optim.offload.streams import Gpu, Stream
+from opforge.optim.offload.streams import Gpu, Stream, copy_all
 from opforge.tensors import size_in_bytes
 from opforge.torch_internals import current_backward_id, version
 
@@ -33,6 +34,7 @@ class Block:
 
     def __init__(self, gpu: Gpu, params: Sequence[Tensor], number: int) -> None:
         *self.starts, size = offsets(params)
+        free_memory.require(size, "offload_parameters")
         memory = gpu.allocate(size)
         self.number, self.memory = number, memory.tensor(torch.uint8, size)
         self.weights = [memory.tensor(p.dtype, p.numel(), at) for p, at in zip(params, self.starts, strict=True)]
@@ -52,7 +54,7 @@ class _Buffer:
         self._readers: set[Stream] = set()
         weakref.finalize(self, lambda: owner.wait(copying.record_event())).atexit = False
         copying.wait(owner.record_event())
-        copying.submit(lambda: memory.copy_(block.memory, non_blocking=True))
+        copying.submit(lambda: copy_all([memory], [block.memory]))
         self._arrived = copying.record_event()
 
     def read_on(self, stream: Stream) -> Tensor:
