@@ -24,7 +24,7 @@ def without_private_names(monkeypatch):
         return runpy.run_path(torch_internals.__file__)
 
 
-@pytest.mark.needs(torch="2.3")
+@pytest.mark.needs(torch="2.4")
 def test_this_torch_has_every_name_that_has_no_fallback():
     assert [name for name, value in vars(torch_internals).items() if getattr(value, "__name__", "") == "refuse"] == []
 

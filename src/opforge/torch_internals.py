@@ -1,7 +1,7 @@
 """Every private name of torch's that opforge uses.
 
 Each is looked up once, here. Where this torch lacks one, a public equivalent takes its place or, if there is none,
-calling it raises an error that names the feature. The same goes for public names that older releases lack.
+calling it raises an error that names the feature.
 """
 
 from __future__ import annotations
@@ -11,7 +11,6 @@ import contextlib
 import dataclasses
 import functools
 import importlib
-import inspect
 import itertools
 import operator
 import sys
@@ -25,7 +24,7 @@ from torch import Tensor
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def _find(path: str, fallback: Any) -> Any:
+def find(path: str, fallback: Any) -> Any:
     """`path` is "module:attribute", and the attribute may have dots."""
     module, _, attribute = path.partition(":")
     try:
@@ -41,13 +40,13 @@ def _missing(name: str, feature: str) -> RuntimeError:
     )
 
 
-def _require(path: str, feature: str) -> Any:
+def require(path: str, feature: str) -> Any:
     """The function, or one that raises when it is called, so that the other features still work."""
 
     def refuse(*args: object, **kwargs: object) -> NoReturn:
         raise _missing(path.replace(":", "."), feature)
 
-    return _find(path, refuse)
+    return find(path, refuse)
 
 
 # Autograd and autocast
@@ -58,7 +57,7 @@ def _write_nothing(tensor: Tensor) -> None:
     tensor.detach().as_strided((0,), (1,)).zero_()
 
 
-_increment_version = _find("torch._C:_increment_version", _write_nothing)
+_increment_version = find("torch._C:_increment_version", _write_nothing)
 
 
 def _mark_each_changed(tensors: Sequence[Tensor]) -> None:
@@ -78,17 +77,14 @@ def _version_counter() -> Callable[[Sequence[Tensor]], None]:
 mark_changed = _version_counter()
 """Tell autograd about a write that it could not see."""
 
-is_forward_grad_enabled: Callable[[], bool] = _require(
+is_forward_grad_enabled: Callable[[], bool] = require(
     "torch._C:_is_fwd_grad_enabled", "dropout in DeepSpeed's transformer layer"
 )
-current_backward_id: Callable[[], int] = _require("torch._C:_current_graph_task_id", "offload_gradients")
+current_backward_id: Callable[[], int] = require("torch._C:_current_graph_task_id", "offload_gradients")
 """-1 outside a backward pass."""
-current_autograd_node: Callable[[], object] = _require("torch._C:_current_autograd_node", "offload_gradients")
-call_after_backward: Callable[[Callable[[], None]], None] = _require(
+current_autograd_node: Callable[[], object] = require("torch._C:_current_autograd_node", "offload_gradients")
+call_after_backward: Callable[[Callable[[], None]], None] = require(
     "torch.autograd:Variable._execution_engine.queue_callback", "offload_gradients"
-)
-after_accumulating: Callable[[Tensor, Callable[[Tensor], None]], Any] = _require(
-    "torch:Tensor.register_post_accumulate_grad_hook", "offload_gradients"
 )
 
 
@@ -100,8 +96,8 @@ def _autocast_disabled() -> Iterator[None]:
         yield
 
 
-may_autocast: Callable[[], bool] = _find("torch._C:_is_any_autocast_enabled", lambda: True)
-_DisableAutocast = _find("torch._C:_DisableAutocast", None)
+may_autocast: Callable[[], bool] = find("torch._C:_is_any_autocast_enabled", lambda: True)
+_DisableAutocast = find("torch._C:_DisableAutocast", None)
 autocast_disabled: Callable[[], contextlib.AbstractContextManager[None]] = (
     _DisableAutocast if hasattr(_DisableAutocast, "__enter__") else _autocast_disabled
 )
@@ -122,24 +118,24 @@ def declare_unscaling(optimizer_class: Any, unscales: Callable[[Any], bool]) -> 
     optimizer_class._step_supports_amp_scaling = _Computed(unscales)
 
 
-is_symbolic_zero: Callable[[Tensor], bool] = _find("torch:Tensor._is_zerotensor", lambda tensor: False)
+is_symbolic_zero: Callable[[Tensor], bool] = find("torch:Tensor._is_zerotensor", lambda tensor: False)
 """Autograd keeps some gradients, such as that of `sgn`, as zeros that have no memory."""
 
 
 # Modes
 
-has_dispatch_mode: Callable[[], object] = _find("torch._C:_len_torch_dispatch_stack", lambda: True)
+has_dispatch_mode: Callable[[], object] = find("torch._C:_len_torch_dispatch_stack", lambda: True)
 """Whether something, such as a counter of operations, may be watching torch's operators."""
-_dispatch_modes = _find("torch.utils._python_dispatch:_get_current_dispatch_mode_stack", list)
-_FakeMode = _find("torch._subclasses.fake_tensor:FakeTensorMode", ())
-_function_modes: Callable[[], int] = _find("torch._C:_len_torch_function_stack", lambda: 0)
-_pop_function_mode = _require("torch.overrides:_pop_mode_temporarily", "a call under a torch function mode")
-_pop_dispatch_modes = _require("torch.utils._python_dispatch:_disable_current_modes", "a call under a dispatch mode")
-_is_fake = _find("torch._subclasses.fake_tensor:is_fake", lambda tensor: False)
+_dispatch_modes = find("torch.utils._python_dispatch:_get_current_dispatch_mode_stack", list)
+_FakeMode = find("torch._subclasses.fake_tensor:FakeTensorMode", ())
+_function_modes: Callable[[], int] = find("torch._C:_len_torch_function_stack", lambda: 0)
+_pop_function_mode = require("torch.overrides:_pop_mode_temporarily", "a call under a torch function mode")
+_pop_dispatch_modes = require("torch.utils._python_dispatch:_disable_current_modes", "a call under a dispatch mode")
+_is_fake = find("torch._subclasses.fake_tensor:is_fake", lambda tensor: False)
 _NO_MODE = contextlib.nullcontext()
 
 
-as_plain_tensors = _find("torch._C:DisableTorchFunctionSubclass", contextlib.nullcontext)
+as_plain_tensors = find("torch._C:DisableTorchFunctionSubclass", contextlib.nullcontext)
 """A context in which subclasses' `__torch_function__` is skipped, for speed."""
 
 
@@ -171,7 +167,7 @@ def _modes_popped(operands: Iterable[object]) -> Iterator[None]:
 
 # torch.compile
 
-_disable_dynamo = _find("torch._compile:_disable_dynamo", None)
+_disable_dynamo = find("torch._compile:_disable_dynamo", None)
 
 
 def disable_dynamo(function: Function) -> Function:
@@ -190,14 +186,14 @@ def _disable_once_imported(function: Callable[..., Any]) -> Any:
     return call
 
 
-set_frame_hook: Callable[[object], object] = _find("torch._C:_dynamo.eval_frame.set_eval_frame", lambda hook: None)
+set_frame_hook: Callable[[object], object] = find("torch._C:_dynamo.eval_frame.set_eval_frame", lambda hook: None)
 """Replace the function by which torch.compile takes over Python's frames, and return the old one.
 
 With None for the length of a call, it does what `torch.compiler.disable` does, in far less time and without dynamo.
 """
 
 
-_TensorGuards = _require("torch._C:_dynamo.guards.TensorGuards", "comparing layouts")
+_TensorGuards = require("torch._C:_dynamo.guards.TensorGuards", "comparing layouts")
 
 
 def _layout_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
@@ -224,7 +220,7 @@ def same_layouts(tensors: Sequence[Tensor]) -> Callable[..., bool] | None:
     return _layout_guard(tensors) if _guards_work() else None
 
 
-_empty_strided = {type: _find(f"torch._C:_dynamo.guards._empty_strided_{type}", None) for type in ("cpu", "cuda")}
+_empty_strided = {type: find(f"torch._C:_dynamo.guards._empty_strided_{type}", None) for type in ("cpu", "cuda")}
 
 
 def allocator(
@@ -246,7 +242,7 @@ def allocator(
 
 
 _gpu_count = functools.cache(torch.cuda.device_count)
-_current_gpu = _find("torch._C:_cuda_getDevice", torch.cuda.current_device)
+_current_gpu = find("torch._C:_cuda_getDevice", torch.cuda.current_device)
 
 
 def uncompiled(function: object) -> Callable[..., Any] | None:
@@ -256,16 +252,16 @@ def uncompiled(function: object) -> Callable[..., Any] | None:
 
 # The host stub
 
-lazy_clone: Callable[[Tensor], Tensor | None] = _find("torch:_lazy_clone", lambda tensor: None)
+lazy_clone: Callable[[Tensor], Tensor | None] = find("torch:_lazy_clone", lambda tensor: None)
 """A clone that shares its memory until either is written to, or None in a torch that has no such tensors."""
-negated_view: Callable[[Tensor], Tensor] = _require("torch:_neg_view", "the host stub")
+negated_view: Callable[[Tensor], Tensor] = require("torch:_neg_view", "the host stub")
 
 
 def address_of_impl(tensor_or_storage: Any) -> int:
     return int(tensor_or_storage._cdata)
 
 
-_storage_use_count = _find("torch._C:_storage_Use_Count", None)
+_storage_use_count = find("torch._C:_storage_Use_Count", None)
 
 
 def storage_users(tensor: Tensor) -> int | None:
@@ -285,27 +281,8 @@ def version(tensor: Tensor) -> int:
 # Operators and streams
 
 
-def _public_itemsize(dtype: torch.dtype) -> int:
-    return torch.empty(0, dtype=dtype, device="meta").element_size()
-
-
-itemsize: Callable[[torch.dtype], int] = _find("torch:dtype.itemsize.__get__", functools.cache(_public_itemsize))
-
-
-def _empty_permuted(shape: Sequence[int], order: Sequence[int], **options: Any) -> Tensor:
-    in_memory_order = torch.empty([shape[dimension] for dimension in order], **options)
-    return in_memory_order.permute([order.index(dimension) for dimension in range(len(order))]).detach()
-
-
-empty_permuted: Callable[..., Tensor] = _find("torch:empty_permuted", _empty_permuted)
-
-
-def has_matmul_setting(name: str) -> bool:
-    return _find(f"torch.backends.cuda:matmul.{name}", None) is not None
-
-
 def aten_operator(name: str, feature: str) -> Any:
-    return _require(f"torch:ops.aten.{name}.default", feature)
+    return require(f"torch:ops.aten.{name}.default", feature)
 
 
 def parameters_of(aten_operator: Any) -> list[str]:
@@ -313,24 +290,7 @@ def parameters_of(aten_operator: Any) -> list[str]:
     return [each.name for each in aten_operator._schema.arguments] if hasattr(aten_operator, "_schema") else []
 
 
-chosen_attention_kernel: Callable[..., int | None] = _find("torch:_fused_sdp_choice", lambda *arguments: None)
-
-
-def _scale_queries(q: Tensor, *others: Any, scale: float, **options: Any) -> Tensor:
-    """torch 2.0 always divides by the root of the width."""
-    if (factor := scale * q.shape[-1] ** 0.5) != 1:
-        q = q * factor
-    return torch.nn.functional.scaled_dot_product_attention(q, *others, **options)
-
-
-scaled_attention: Callable[..., Tensor] = (
-    torch.nn.functional.scaled_dot_product_attention
-    if "scale" in parameters_of(aten_operator("scaled_dot_product_attention", "attention"))
-    else _scale_queries
-)
-"""`scaled_dot_product_attention`, with the keyword `scale`."""
-can_capture_by_thread = "capture_error_mode" in inspect.signature(torch.cuda.CUDAGraph.capture_begin).parameters
-"""Without this, a call of another thread's, such as a DataLoader's pinning, fails while a CUDA graph is recorded."""
+chosen_attention_kernel: Callable[..., int | None] = find("torch:_fused_sdp_choice", lambda *arguments: None)
 
 
 def _copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor], non_blocking: bool = False) -> None:
@@ -351,35 +311,35 @@ def _public_stream_handle(device_index: int) -> int:
     return int(torch.cuda.current_stream(device_index).cuda_stream)
 
 
-foreach_copy: Callable[..., None] = _find("torch:_foreach_copy_", _copy_each)
-foreach_add: Callable[[list[Tensor], list[Tensor] | float], None] = _find("torch:_foreach_add_", _add_each)
-untracked_view: Callable[[Tensor, Sequence[int]], Tensor] = _find("torch:ops.aten._unsafe_view.default", _copy_as)
+foreach_copy: Callable[..., None] = find("torch:_foreach_copy_", _copy_each)
+foreach_add: Callable[[list[Tensor], list[Tensor] | float], None] = find("torch:_foreach_add_", _add_each)
+untracked_view: Callable[[Tensor, Sequence[int]], Tensor] = find("torch:ops.aten._unsafe_view.default", _copy_as)
 """The tensor in another shape, which autograd does not take for a view. The original must not be used again."""
-current_stream_handle: Callable[[int], int] = _find("torch._C:_cuda_getCurrentRawStream", _public_stream_handle)
-flatten_dense_tensors: Callable[[Sequence[Tensor]], Tensor] = _require(
+current_stream_handle: Callable[[int], int] = find("torch._C:_cuda_getCurrentRawStream", _public_stream_handle)
+flatten_dense_tensors: Callable[[Sequence[Tensor]], Tensor] = require(
     "torch._utils:_flatten_dense_tensors", "the utils op"
 )
-unflatten_dense_tensors: Callable[[Tensor, Sequence[Tensor]], Sequence[Tensor]] = _require(
+unflatten_dense_tensors: Callable[[Tensor, Sequence[Tensor]], Sequence[Tensor]] = require(
     "torch._utils:_unflatten_dense_tensors", "the utils op"
 )
 
 
 # Tensor subclasses
 
-disabled_torch_function = _require("torch._C:_disabled_torch_function_impl", "offload_gradients")
-make_wrapper_subclass = _require("torch:Tensor._make_wrapper_subclass", "offload_gradients")
-tree_map_only = _require("torch.utils._pytree:tree_map_only", "offload_gradients")
-to_copy_op = _require("torch:ops.aten._to_copy.default", "offload_gradients")
-foreach_zero_op = _require("torch:ops.aten._foreach_zero_.default", "offload_gradients")
-_tree_flatten = _require("torch.utils._pytree:tree_flatten", "offload_gradients")
+disabled_torch_function = require("torch._C:_disabled_torch_function_impl", "offload_gradients")
+make_wrapper_subclass = require("torch:Tensor._make_wrapper_subclass", "offload_gradients")
+tree_map_only = require("torch.utils._pytree:tree_map_only", "offload_gradients")
+to_copy_op = require("torch:ops.aten._to_copy.default", "offload_gradients")
+foreach_zero_op = require("torch:ops.aten._foreach_zero_.default", "offload_gradients")
+_tree_flatten = require("torch.utils._pytree:tree_flatten", "offload_gradients")
 
 
-forbid_address: Callable[[Tensor], None] = _find("torch._C:_set_throw_on_mutable_data_ptr", lambda tensor: None)
+forbid_address: Callable[[Tensor], None] = find("torch._C:_set_throw_on_mutable_data_ptr", lambda tensor: None)
 """Make a C++ extension raise an error, where it would get a null pointer."""
-after_state_dict = _require("torch.nn:Module._register_state_dict_hook", "offload_parameters")
-_swap_tensors = _require("torch.utils:swap_tensors", "offload_parameters")
-_use_count: Callable[[Tensor], int] = _require("torch:Tensor._use_count", "offload_parameters")
-_has_kernel = _require("torch._C:_dispatch_has_kernel_for_dispatch_key", "offload_parameters")
+after_state_dict = require("torch.nn:Module._register_state_dict_hook", "offload_parameters")
+_swap_tensors = require("torch.utils:swap_tensors", "offload_parameters")
+_use_count: Callable[[Tensor], int] = require("torch:Tensor._use_count", "offload_parameters")
+_has_kernel = require("torch._C:_dispatch_has_kernel_for_dispatch_key", "offload_parameters")
 
 
 @functools.cache
@@ -436,7 +396,7 @@ def coalesced_tensor(indices: Tensor, values: Tensor, shape: torch.Size) -> Tens
     return _mark_coalesced(tensor, True)
 
 
-_mark_coalesced: Callable[[Tensor, bool], Tensor] = _find("torch:Tensor._coalesced_", lambda t, _: t.coalesce())
+_mark_coalesced: Callable[[Tensor, bool], Tensor] = find("torch:Tensor._coalesced_", lambda t, _: t.coalesce())
 
 
 # Sharded parameters
@@ -474,14 +434,14 @@ def is_fsdp1_parameter(param: Tensor) -> bool:
 
 def cuda_arch_flags() -> list[str]:
     """The flags that torch would give nvcc. Without them, nvcc builds for its default architecture."""
-    return list(_find("torch.utils.cpp_extension:_get_cuda_arch_flags", list)())
+    return list(find("torch.utils.cpp_extension:_get_cuda_arch_flags", list)())
 
 
 def build_directory(extension: str) -> str:
     """The folder that torch builds the extension in. This makes it."""
-    return str(_require("torch.utils.cpp_extension:_get_build_directory", "a guarded build")(extension, False))
+    return str(require("torch.utils.cpp_extension:_get_build_directory", "a guarded build")(extension, False))
 
 
 def forget_build(extension: str) -> None:
     """Make torch treat the next build of this extension as the first in this process."""
-    _find("torch.utils.cpp_extension:JIT_EXTENSION_VERSIONER.entries", {}).pop(extension, None)
+    find("torch.utils.cpp_extension:JIT_EXTENSION_VERSIONER.entries", {}).pop(extension, None)

@@ -8,7 +8,7 @@ import torch
 from support.machines import NO_OTHER_COMPILERS, cause_ids, needs_a_compiler
 from support.processes import deepspeed_is_at_least, run
 
-from opforge import compiler, ops, torch_internals
+from opforge import compiler, old_torch, ops
 
 pytestmark = pytest.mark.deepspeed
 
@@ -160,6 +160,6 @@ def test_with_an_old_torch_the_doctor_names_the_upgrade_and_the_native_fix(machi
 def test_without_cuda_graphs_only_the_layers_put_the_native_op_first(monkeypatch):
     monkeypatch.setattr(ops, "device_of", lambda name, accelerator: torch.device("cuda", 0))
     monkeypatch.setattr(compiler, "reason_for_eager", lambda device: None)
-    monkeypatch.setattr(torch_internals, "can_capture_by_thread", False)
+    monkeypatch.setattr(old_torch, "can_capture_by_thread", False)
     first = {name for name in ops.SERVED if ops.obstacle(name, "cuda")}
     assert first == {"transformer", "stochastic_transformer", "evoformer_attn", "transformer_inference"}

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from opforge.compiler.runtime import backends
+from opforge.old_torch import itemsize
 from opforge.ops.layers import attention as kernels
 from opforge.ops.layers import kernels as own_kernels
-from opforge.torch_internals import itemsize
 from support import simulated_gpu
 
 PATHS = ["plain", "imitated", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "cuda-plain"))]

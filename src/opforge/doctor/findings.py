@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from opforge.doctor import catalogue, commands, versions
+from opforge.host import supported
 
 Facts = Mapping[str, str]
 """Versions, names and traits such as "windows". Those from a log have the catalogue's shapes, and paths are quoted."""
@@ -91,10 +92,10 @@ def _values(facts: Facts) -> Facts:
     values["torch_words"] = f"torch {facts['torch']}" if "torch" in facts else "your torch"
     values["python_words"] = f"Python {facts['python']}" if "python" in facts else "your Python"
     if "nvcc" in facts:
-        values["nvcc_major"] = str(versions.numbers(facts["nvcc"])[0])
+        values["nvcc_major"] = str(supported.numbers(facts["nvcc"])[0])
     if needed := versions.first_cuda_for(facts["arch"]) if "arch" in facts else facts.get("cuda_needed"):
         # NVIDIA's conda channel has whole toolkits from 11.3 on.
-        values["cuda_to_install"] = max(needed, facts.get("torch_cuda", "11.8"), "11.3", key=versions.numbers)
+        values["cuda_to_install"] = max(needed, facts.get("torch_cuda", "11.8"), "11.3", key=supported.numbers)
         values["cuda_for_arch"] = needed
     # What the binary and torch agree on is not worth a sentence.
     pairs = {"wheel_torch": "torch", "wheel_cuda": "torch_cuda"}

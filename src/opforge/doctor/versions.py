@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 
 from opforge.host import supported
+from opforge.host.supported import numbers
 
 # From each CUDA release on. 11.4 and 11.5 claim GCC 11, but cannot parse its headers.
 _NEWEST_GCC = {(0, 0): 6, (10, 0): 7, (10, 1): 8, (11, 0): 9, (11, 1): 10, (11, 6): 11, (12, 3): 12, (12, 4): 13}
@@ -16,10 +16,6 @@ _FIRST_CUDA |= {90: "11.8", 100: "12.8", 101: "12.8", 120: "12.8", 103: "12.9", 
 _GCC_FOR_MOST = 11
 # From each release of torch on, a CUDA version that it was built for.
 _USUAL_CUDA = {(2, 0): "11.8", (2, 1): "12.1", (2, 5): "12.4", (2, 6): "12.6", (2, 7): "12.8", (2, 11): "13.0"}
-
-
-def numbers(version: str) -> tuple[int, ...]:
-    return tuple(int(part) for part in re.findall(r"\d+", version)[:2])
 
 
 def _at(table: Mapping[tuple[int, int], int], cuda: str) -> int:

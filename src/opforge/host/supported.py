@@ -9,13 +9,13 @@ _OLDEST = {"python": "3.10", "torch": "2.0", "deepspeed": "0.9.3"}
 TITLES = {"python": "Python", "torch": "torch", "deepspeed": "DeepSpeed"}
 
 
-def _numbers(version: str, count: int) -> list[int]:
-    return [int(part) for part in re.findall(r"\d+", version)[:count]]
+def numbers(version: str, count: int = 2) -> tuple[int, ...]:
+    return tuple(int(part) for part in re.findall(r"\d+", version)[:count])
 
 
 def is_older(version: str, oldest: str) -> bool:
     """The version may lack its last number, and an empty one is not older."""
-    return (found := _numbers(version, 3)) < _numbers(oldest, len(found))
+    return (found := numbers(version, 3)) < numbers(oldest, len(found))
 
 
 def upgrades(versions: Mapping[str, str]) -> list[str]:

@@ -122,12 +122,12 @@ def describe(name: str, accelerator: str) -> str:
 
 def obstacle(name: str, accelerator: str) -> str | None:
     """Why DeepSpeed's own op would be faster than ours here, unless the user has asked for the eager backend."""
-    from opforge import compiler, torch_internals
+    from opforge import compiler, old_torch
 
     op, device = SERVED[name], device_of(name, accelerator)
     # FastGen's native ops need a package that is for NVIDIA's GPUs alone, and cannot be mixed with ours.
     has_rival = op.runs_on in ("cpu", "accelerator") and not op.is_fastgens
     if not has_rival or device.type not in op.compiled_for or compiler.is_eager_chosen():
         return None
-    lacks_graphs = op.has_matrix_work and device.type == "cuda" and not torch_internals.can_capture_by_thread
+    lacks_graphs = op.has_matrix_work and device.type == "cuda" and not old_torch.can_capture_by_thread
     return compiler.reason_for_eager(device) or ("its CUDA graphs need torch 2.1" if lacks_graphs else None)

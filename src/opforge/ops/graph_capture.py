@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from opforge import torch_internals
+from opforge import old_torch, torch_internals
 from opforge.compiler import can_compile, new_stream
 from opforge.host.threads import cached_property
 
@@ -85,9 +85,9 @@ def is_on() -> bool:
 
 @functools.cache
 def _can_capture() -> bool:
-    if not torch_internals.can_capture_by_thread:
+    if not old_torch.can_capture_by_thread:
         _log.warning("opforge's layers and inference are slower, because their CUDA graphs need torch 2.1 or newer")
-    return torch_internals.can_capture_by_thread
+    return old_torch.can_capture_by_thread
 
 
 def stream_of(device: torch.device, kind: type[AnyStream] = Stream) -> AnyStream | None:  # type: ignore[assignment]

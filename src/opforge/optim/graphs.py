@@ -12,13 +12,13 @@ import torch
 
 from opforge.compiler import Graph, Reduction, Signature, trace
 from opforge.compiler.language.vocabulary import Value, element_index, real, sum_of_squares, where, word
+from opforge.old_torch import itemsize
 from opforge.optim.options import ParamGroup
 from opforge.optim.state import StateSpec, state_spec
 from opforge.optim.updates import Update
 from opforge.rules import blocks
 from opforge.rules.codecs import WEIGHTS, StoredTensor, per_block
 from opforge.rules.precision import index_from, multiples, random_words
-from opforge.torch_internals import itemsize
 
 _NOISE_KEYS = ("seed_low", "seed_high", "tensor_id")
 FIRST_INDEX = ("first_index_low", "first_index_high")

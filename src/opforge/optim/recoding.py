@@ -13,12 +13,13 @@ from torch import Tensor
 from opforge import tensors
 from opforge.compiler import CallSite, Graph, Signature, trace
 from opforge.compiler.language.vocabulary import Value, word
+from opforge.old_torch import empty_permuted
 from opforge.optim.batches import local
 from opforge.optim.graphs import with_formats
 from opforge.optim.state import HALVES, State, StateSpec, beside_the_weights, blocks_for, values_for
 from opforge.rules import blocks, precision
 from opforge.rules.codecs import WEIGHTS, Blocks, StoredTensor, like_parameter, per_block
-from opforge.torch_internals import dtensor_like, empty_permuted, is_dtensor
+from opforge.torch_internals import dtensor_like, is_dtensor
 
 Order = tuple[int, ...] | None
 """The dimensions from outermost to innermost, in which elements are cut into blocks. None is the usual order."""

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from opforge import tensors
 from opforge.host.threads import cached_property
+from opforge.old_torch import itemsize
 from opforge.optim import options
 from opforge.optim.batches import local
 from opforge.optim.options import ParamGroup
 from opforge.optim.updates import Slot
 from opforge.rules import codecs
 from opforge.rules.codecs import WEIGHTS, Codec, StoredTensor, like_parameter
-from opforge.torch_internals import itemsize
 
 State = dict[str, Any]
 

@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 
 from opforge import tensors
+from opforge.old_torch import itemsize
 from opforge.optim import recoding
 from opforge.optim.batches import local
 from opforge.optim.options import ParamGroup
 from opforge.optim.state import State, StateSpec, StepCounts, beside_the_weights, converted, expected_shape, new_tensor
 from opforge.rules.codecs import WEIGHTS, StoredTensor
-from opforge.torch_internals import is_dtensor, itemsize
+from opforge.torch_internals import is_dtensor
 
 States = MutableMapping[Tensor, State]
 Changes = dict[str, Callable[[], object] | None]

@@ -47,18 +47,18 @@ def _served_ops() -> dict[str, ops.Op]:
 
 def is_served(name: str) -> bool:
     """Whether DeepSpeed can get our op of this name, on the accelerator in use."""
-    return name in _served_builders()
+    return _served_builder(name) is not None
 
 
 def native_comes_first(name: str) -> bool:
     """For a served op: whether DeepSpeed gets ours only if its own cannot be built."""
-    return bool(_obstacle(_served_builders()[name]))
+    return bool(_obstacle(_served_builder(name)))
 
 
 def gets_ours(name: str) -> bool:
     """For a served op. Where the native one comes first, this has to try that."""
     if name not in _loaded and native_comes_first(name):
-        _served_builders()[name].load()
+        _served_builder(name).load()
     return name not in _loaded or _loaded[name].__name__.startswith("opforge.")
 
 
@@ -249,22 +249,23 @@ def offer_on_cpu(module: ModuleType) -> None:
     accelerator.get_op_builder = get_op_builder
 
 
-def _served_builders() -> dict[str, Any]:
-    if not is_active():
-        return {}
+def _served_builder(name: str) -> Any:
+    """None if DeepSpeed cannot get our op."""
+    if not is_active() or (op := _served_ops().get(name)) is None:
+        return None
     from deepspeed.accelerator import get_accelerator
 
-    builders = {name: get_accelerator().create_op_builder(op.builder) for name, op in _served_ops().items()}
-    return {name: builder for name, builder in builders.items() if builder is not None and _serves(builder)}
+    builder = get_accelerator().create_op_builder(op.builder)
+    return builder if builder is not None and _serves(builder) else None
 
 
 def complete_op_list(module: ModuleType) -> None:
     """ds_report and the compatibility table are made from this list."""
     if hasattr(module, "ALL_OPS"):
-        module.ALL_OPS.update(_served_builders())
+        module.ALL_OPS.update({name: builder for name in ops.SERVED if (builder := _served_builder(name))})
 
 
 def correct_compatibility_table(module: ModuleType) -> None:
     """0.14.0 keeps the table that was made when it was installed."""
     if "compatible_ops" in vars(module):
-        module.compatible_ops.update(dict.fromkeys(_served_builders(), True))
+        module.compatible_ops.update(dict.fromkeys(filter(is_served, ops.SERVED), True))

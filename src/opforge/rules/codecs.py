@@ -9,9 +9,9 @@ from typing import ClassVar, NamedTuple
 import torch
 
 from opforge.compiler.language.vocabulary import Value, dithered
+from opforge.old_torch import itemsize
 from opforge.rules import blocks
 from opforge.rules.precision import current_master, joined, split
-from opforge.torch_internals import itemsize
 
 WEIGHTS = "param"
 """The name of the weights, in a rule and as a start value."""

@@ -15,8 +15,9 @@ import weakref
 import torch
 from torch import Tensor
 
+from opforge.old_torch import itemsize
 from opforge.tensors import is_in_memory, size_in_bytes
-from opforge.torch_internals import is_symbolic_zero, itemsize
+from opforge.torch_internals import is_symbolic_zero
 
 _log = logging.getLogger("opforge")
 _HUGE_PAGE = 2 << 20

@@ -14,10 +14,10 @@ from support.ptxas import assemble_if_installed
 from opforge.compiler import Dispatcher, Layout, Packed, Work, trace_groups
 from opforge.compiler.language.vocabulary import group_max
 from opforge.compiler.runtime import cpu, cuda, llvm
+from opforge.old_torch import itemsize
 from opforge.ops.quantization import fp_quantizer, quantizer
 from opforge.ops.quantization import graphs as quantizer_graphs
 from opforge.rules.quantization import SmallFloat
-from opforge.torch_internals import itemsize
 
 REALS = Layout(torch.float32)
 KERNELS = {

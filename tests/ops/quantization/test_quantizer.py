@@ -14,7 +14,7 @@ from support.quantization import assert_fed_back, assert_quantized, awkward_grou
 
 from opforge import ops
 from opforge.compiler.runtime import backends
-from opforge.torch_internals import itemsize
+from opforge.old_torch import itemsize
 
 op = ops.load("quantizer")
 KINDS = [op.Symmetric, op.Asymmetric]

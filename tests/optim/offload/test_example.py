@@ -51,7 +51,7 @@ def test_it_learns_saves_and_resumes_from_the_last_whole_checkpoint(example, dev
     assert "12/12" in output.err
 
 
-@pytest.mark.needs(transformers="5", torch="2.3")
+@pytest.mark.needs(transformers="5", torch="2.4")
 def test_every_kind_of_offload_gives_the_same_model(example, gpu, tmp_path, capsys):
     def train(*options):
         shutil.rmtree(tmp_path / "out", ignore_errors=True)

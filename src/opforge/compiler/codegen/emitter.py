@@ -11,13 +11,13 @@ from typing import NamedTuple
 import torch
 
 from opforge.compiler.codegen import formats, lowering
-from opforge.compiler.codegen.ir import Register, Variable, constants, i64, vector, width_of
+from opforge.compiler.codegen.ir import Register, Variable, constants, i64, vector
 from opforge.compiler.codegen.job import Entry
 from opforge.compiler.codegen.lowering import Values
 from opforge.compiler.language.graph import Graph, Level, Node, Part, Store, in_order
 from opforge.compiler.language.layouts import Packed, bits_in
 from opforge.compiler.language.operations import REDUCERS
-from opforge.torch_internals import itemsize
+from opforge.old_torch import itemsize
 
 Combine = Callable[[list[Node], list[Register]], list[Register]]
 
@@ -258,6 +258,5 @@ class Group:
         if self._in_pairs(run) and not self.machine.bfloat16_and_nan_max:
             return formats.join_pairs(f, formats.nearest_bfloat16(f, value))
         if self._in_pairs(run):
-            half = width_of(value.type) // 2
-            value = f.pick(value, [lane // 2 + lane % 2 * half for lane in range(2 * half)])
+            value = formats.interleaved(f, value)
         return formats.encode(f, value, format, self.machine)

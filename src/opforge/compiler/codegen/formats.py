@@ -94,7 +94,12 @@ def decode_pairs(f: Function, words: Register) -> Register:
 
 def halves_of(f: Function, words: Register) -> Register:
     """The 16-bit values of a vector of words, in the order in which they lie in memory."""
-    count, both = width_of(words.type), f.joined(f.cast("trunc", words, "i16"), upper_half(f, words))
+    return interleaved(f, f.joined(f.cast("trunc", words, "i16"), upper_half(f, words)))
+
+
+def interleaved(f: Function, both: Register) -> Register:
+    """The lanes of a vector's first half, alternating with those of its second."""
+    count = width_of(both.type) // 2
     return f.pick(both, [lane // 2 + lane % 2 * count for lane in range(2 * count)])
 
 

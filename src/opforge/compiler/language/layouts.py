@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from opforge.torch_internals import itemsize
+from opforge.old_torch import itemsize
 
 Kind = Literal["real", "bool", "word"]
 """A word is an unsigned 32-bit integer that wraps around."""

@@ -14,7 +14,7 @@ from torch import Tensor
 from opforge.compiler.language.graph import Graph, Level, Node, Part
 from opforge.compiler.language.layouts import Format, Packed, kind_of
 from opforge.compiler.language.operations import OPERATIONS, REDUCERS
-from opforge.torch_internals import itemsize
+from opforge.old_torch import itemsize
 
 Tensors = Sequence[Tensor]
 

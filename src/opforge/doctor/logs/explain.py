@@ -13,6 +13,7 @@ from opforge.doctor.findings import Facts, Finding, distinct, finding
 from opforge.doctor.logs import facts as log_facts
 from opforge.doctor.logs import reading
 from opforge.doctor.logs.scanning import Hit, scan
+from opforge.host import supported
 
 SERVED = (
     "opforge serves this op; no build is needed. Install opforge where you train, leave OPFORGE_NATIVE and "
@@ -129,7 +130,7 @@ class _Log:
 
     def _from_ds_report(self) -> Iterator[Finding]:
         def differ(first: str, second: str, parts: int) -> bool:
-            known = [versions.numbers(self.facts[name])[:parts] for name in (first, second) if name in self.facts]
+            known = [supported.numbers(self.facts[name])[:parts] for name in (first, second) if name in self.facts]
             return len(set(known)) == 2
 
         if (hit := self.marks.get("report-nvcc")) and differ("nvcc", "torch_cuda", 1):

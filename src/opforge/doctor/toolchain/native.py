@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from opforge.doctor import versions
 from opforge.doctor.findings import Finding
 from opforge.doctor.toolchain import discovery
 from opforge.doctor.toolchain.build_setup import Setup
 from opforge.doctor.toolchain.probes import Prober, Settings
+from opforge.host import supported
 
 _EXPLICIT = {"CXX": ("CXX",), "CC": ("CC",), "CUDA_HOME": ("CUDA_HOME", "CUDA_PATH")}
 
@@ -71,7 +71,7 @@ class Examination:
     def compilers(self) -> dict[Path, str | None]:
         """With their versions. GCC comes first, newest first, as torch is built with it."""
         found = {path: self._prober.compiler_version([str(path)], {}) for path in discovery.compilers()}
-        ranks = {path: ("clang" not in path.name, versions.numbers(found[path] or "")) for path in found}
+        ranks = {path: ("clang" not in path.name, supported.numbers(found[path] or "")) for path in found}
         return {path: found[path] for path in sorted(found, key=ranks.__getitem__, reverse=True)}
 
     @functools.cached_property
@@ -116,8 +116,8 @@ class Examination:
 
     def _combinations(self, settings: Settings) -> Iterator[dict[str, str]]:
         """The fewer changes, the earlier."""
-        wanted = versions.numbers(self._prober.setup.torch_cuda or "")
-        found = {home: versions.numbers(version) for home, version in self.toolkits.items() if version}
+        wanted = supported.numbers(self._prober.setup.torch_cuda or "")
+        found = {home: supported.numbers(version) for home, version in self.toolkits.items() if version}
         homes = sorted(found, key=lambda home: (found[home] != wanted, [-part for part in found[home]]))
         present = os.path.realpath(self._prober.cuda_home({}) or os.devnull)
         if not self._prober.toolkit(settings):

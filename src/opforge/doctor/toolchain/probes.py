@@ -10,10 +10,11 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from opforge.doctor import subprocesses, versions
+from opforge.doctor import subprocesses
 from opforge.doctor.findings import Facts, Finding, finding
 from opforge.doctor.logs.explain import causes_in
 from opforge.doctor.toolchain.build_setup import Setup
+from opforge.host.supported import numbers
 
 Settings = Mapping[str, str]
 """Changes to the environment."""
@@ -149,7 +150,7 @@ class Prober:
         if not (version := self.toolkit_version(home)):
             return self._findings_for(self._run([nvcc, "-V"], settings, ASKING_SECONDS), {})
         wanted = self.setup.torch_cuda or version
-        if versions.numbers(version)[0] != versions.numbers(wanted)[0] and os.environ.get("DS_SKIP_CUDA_CHECK") != "1":
+        if numbers(version)[0] != numbers(wanted)[0] and os.environ.get("DS_SKIP_CUDA_CHECK") != "1":
             return [finding("cuda-version-mismatch", f"{nvcc} is release {version}", facts | {"nvcc": version})]
         return []
 

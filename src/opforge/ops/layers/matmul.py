@@ -7,7 +7,7 @@ import logging
 
 import torch
 
-from opforge.torch_internals import has_matmul_setting
+from opforge.old_torch import has_matmul_setting
 
 _matmul = torch.backends.cuda.matmul
 _FLAGS = list(filter(has_matmul_setting, ("allow_fp16_reduced_precision_reduction", "allow_fp16_accumulation")))

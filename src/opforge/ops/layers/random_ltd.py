@@ -9,10 +9,10 @@ from torch import Tensor
 
 from opforge.compiler import Dispatcher, Graph, Input, Layout, Packed, Rows, Work, trace_groups
 from opforge.compiler.language.vocabulary import Value, checked, divided
+from opforge.old_torch import itemsize
 from opforge.ops.arguments import check_device, check_like, check_rank, check_tensor
 from opforge.ops.layers import kernels
 from opforge.ops.opaque import opaque
-from opforge.torch_internals import itemsize
 
 __all__ = ["mask_gather_bert", "mask_gather_gpt", "token_gather", "token_scatter_", "token_sort_"]
 

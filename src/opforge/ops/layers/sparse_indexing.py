@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from opforge.old_torch import itemsize
 from opforge.tensors import is_dense, is_in_memory
-from opforge.torch_internals import itemsize
 
 _WIDE = torch.complex128
 

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from opforge.compiler import CallSite
 from opforge.host import free_memory
+from opforge.old_torch import itemsize
 from opforge.optim.batch_step import BatchStep, Scalars
 from opforge.optim.batches import Batch, BatchSpec
 from opforge.optim.clipping import Clipping
@@ -33,7 +34,6 @@ from opforge.optim.offload.pipeline import HOST_BUFFERS, BucketStep, Pipeline, P
 from opforge.optim.offload.streams import Gpu
 from opforge.optim.options import ParamGroup
 from opforge.optim.state import State
-from opforge.torch_internals import itemsize
 from opforge.workspace import Workspace
 
 # For the plans of the buckets, and the temporaries of the interpreter where it runs them.

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from opforge.old_torch import itemsize
 from opforge.optim.offload.host_state import StateBuffers, rounded_up
-from opforge.torch_internals import itemsize
 
 _PER_MODEL = 64
 _FEWEST_ELEMENTS, _MOST_ELEMENTS = 1 << 20, 1 << 24

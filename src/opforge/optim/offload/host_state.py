@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from opforge.host import free_memory
+from opforge.old_torch import itemsize
 from opforge.optim.batches import Batch, local
 from opforge.optim.offload.streams import Gpu, flat
 from opforge.optim.options import ParamGroup
 from opforge.optim.state import State, StateSpec, start_number, values_for
 from opforge.rules import blocks
 from opforge.rules.codecs import WEIGHTS, like_parameter
-from opforge.torch_internals import dtensor_like, is_dtensor, itemsize
+from opforge.torch_internals import dtensor_like, is_dtensor
 
 PURPOSE = 'offload="cpu"'
 # Loaded state is copied one allocation of about this size at a time, so that it is never all held twice.

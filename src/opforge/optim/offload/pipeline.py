@@ -23,11 +23,11 @@ from torch import Tensor
 
 from opforge.compiler import CallSite, Graph
 from opforge.host.cores import sparing_a_core
+from opforge.old_torch import itemsize
 from opforge.optim.offload.buckets import Bucket, Piece
 from opforge.optim.offload.host_state import rounded_up
 from opforge.optim.offload.streams import Event, Gpu, Stream, copy_all
 from opforge.storage.pinning import HostBlock
-from opforge.torch_internals import itemsize
 
 HOST_BUFFERS = 4
 GPU_BUFFERS = 2

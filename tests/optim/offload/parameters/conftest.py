@@ -6,8 +6,8 @@ from opforge.optim.offload.parameters import ring
 
 @pytest.fixture(autouse=True)
 def _needs_torch():
-    if torch.__version__ < "2.3":
-        pytest.skip("needs torch 2.3")
+    if torch.__version__ < "2.4":
+        pytest.skip("needs torch 2.4")
 
 
 @pytest.fixture(autouse=True)

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from opforge.old_torch import scaled_attention
 from opforge.ops.inference.fastgen.atoms import Atom
 from opforge.ops.inference.fastgen.indices import Columns
 from opforge.ops.layers.attention import flash_kernel
-from opforge.torch_internals import scaled_attention
 
 MOST_SEQUENCES = 1 << 15
 """They are the second or third dimension of a fused kernel's grid."""

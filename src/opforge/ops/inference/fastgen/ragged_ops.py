@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from opforge.old_torch import itemsize
 from opforge.ops.arguments import check_tensor
 from opforge.ops.inference.fastgen import mirrors
 from opforge.ops.inference.fastgen.arguments import export
 from opforge.tensors import size_in_bytes
-from opforge.torch_internals import itemsize
 
 __all__ = ["allocate_fast_host_buffer", "allocate_view_like", "allocate_view_on"]
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from opforge.host.threads import cached_property
+from opforge.old_torch import scaled_attention
 from opforge.ops.arguments import check_device, check_tensor
 from opforge.ops.inference.injection import heads as head_kernels
 from opforge.ops.inference.injection.heads import Heads
@@ -17,7 +18,6 @@ from opforge.ops.inference.injection.kv_cache import KVCache, Past
 from opforge.ops.inference.injection.linear import OP
 from opforge.ops.inference.injection.token_weights import token_weights
 from opforge.ops.layers.attention import can_fuse, efficient_by_head
-from opforge.torch_internals import scaled_attention
 
 _ALIGNMENT = 16
 

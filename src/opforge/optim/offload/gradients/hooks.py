@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from opforge.host import free_memory
+from opforge.old_torch import after_accumulating, itemsize
 from opforge.optim.offload import buckets, streams
 from opforge.optim.offload.batch import check_layout, in_layout_of
 from opforge.optim.offload.gradients.placeholder import OffloadedGradient
@@ -17,7 +18,6 @@ from opforge.optim.offload.gradients.transfer import GradientBuffer, GradientOff
 from opforge.optim.offload.parameters.placeholder import OffloadedTensor
 from opforge.optim.offload.pipeline import Pipelines
 from opforge.tensors import has_address
-from opforge.torch_internals import after_accumulating, itemsize
 
 
 class GradientHooks:

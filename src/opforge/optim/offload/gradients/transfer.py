@@ -12,17 +12,12 @@ import torch
 from torch import Tensor
 
 from opforge.compiler import CallSite
+from opforge.old_torch import itemsize
 from opforge.optim import graphs
 from opforge.optim.offload import buckets
 from opforge.optim.offload.buckets import Span
 from opforge.optim.offload.streams import Event, Gpu, Stream, copy_all
-from opforge.torch_internals import (
-    call_after_backward,
-    current_autograd_node,
-    current_backward_id,
-    foreach_add,
-    itemsize,
-)
+from opforge.torch_internals import call_after_backward, current_autograd_node, current_backward_id, foreach_add
 
 _MOST_TRANSFERS = 2
 _BUCKETS_PER_TRANSFER = 2

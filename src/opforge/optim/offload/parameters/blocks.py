@@ -20,17 +20,17 @@ def _stays_on_gpu(param: Tensor, module: Module) -> bool:
 
 
 def split(model: Module, choices: Choice | Iterable[Choice] | None) -> list[list[Tensor]]:
-    """In the model's order. Each module outside the blocks is a block too, and a tied weight is in its first one."""
+    """In the model's order. Each weight outside the blocks is a block too, and a tied weight is in its first one."""
     if isinstance(choices, Module | str) or not isinstance(choices, Iterable | None):
         choices = [choices]
     chosen = set(_repeated(model) if choices is None else (each for one in choices for each in _named(model, one)))
-    owners: dict[Tensor, Module] = {}
+    owners: dict[Tensor, Module | Tensor] = {}
 
     def claim(module: Module, block: Module | None) -> None:
         block = module if module in chosen else block
         for param in module.parameters(recurse=False):
             if not _stays_on_gpu(param, module):
-                owners.setdefault(param, module if block is None else block)
+                owners.setdefault(param, param if block is None else block)
         for child in module.children():
             claim(child, block)
 

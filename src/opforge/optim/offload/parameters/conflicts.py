@@ -19,10 +19,6 @@ _WRAPPERS = {
     "DeepSpeedEngine": 'DeepSpeed\'s engine. Set "offload_param" in the DeepSpeed config instead',
 }
 """By the name of a class, so that none of them has to be imported."""
-_HOOKS = {
-    "_hf_hook": "accelerate's offload hooks. Load the model on the CPU, without a device_map",
-    "_diffusers_hook": "the offload hooks of diffusers. Use only one of the two",
-}
 
 
 def _conflict(other: str) -> ValueError:
@@ -37,9 +33,11 @@ def check_modules(model: Module) -> None:
     modules = list(model.modules())
     for error in filter(None, map(wrapper_error, set(map(type, modules)))):
         raise error
-    for attribute, other in _HOOKS.items():
-        if any(vars(module).get(attribute) for module in modules):
-            raise _conflict(other)
+    for attributes in map(vars, modules):
+        if "_hf_hook" in attributes:
+            raise _conflict("accelerate's offload hooks. Load the model on the CPU, without a device_map")
+        if "group_offloading" in getattr(attributes.get("_diffusers_hook"), "hooks", ()):
+            raise _conflict("the group offloading of diffusers. Use only one of the two")
     if has_several_ranks():
         raise _conflict(f"several ranks, as under DDP. {_FOR_SEVERAL_GPUS}")
 

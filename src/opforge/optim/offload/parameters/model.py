@@ -50,7 +50,7 @@ def offload_parameters(
         model: It is changed in place, and returned.
         device: The GPU. With "cpu" nothing has to move, so the same script runs without one.
         blocks: The modules whose weights go to the GPU together: modules, their classes, or the names of either. The
-            default is the members of each outermost `ModuleList`. Any other module's weights travel by themselves.
+            default is the members of each outermost `ModuleList`. Each other weight travels by itself.
     """
     if not isinstance(model, Module):
         raise TypeError(f"offload_parameters needs a torch.nn.Module, not {type(model).__name__}")
