@@ -162,6 +162,12 @@ def link_rates():
     return {name: round(2**30 / statistics.median(own) / 1e9, 1) for name, own in times.items()}
 
 
+def host_memory_rate():
+    """GB/s that the cores read and write in an addition in place."""
+    first, second = torch.ones(1 << 29), torch.ones(1 << 29)
+    return round(3 * 2**31 / statistics.median(seconds(lambda: first.add_(second)) for _ in range(5)) / 1e9)
+
+
 def contend(name, folder, measure):
     get_ready(name, folder)
     (folder / f"{name}.ready").touch()
@@ -198,6 +204,7 @@ def main(description, names, measure, file, peers):
         "GPU": torch.cuda.get_device_name(),
         "cores": torch.get_num_threads(),
         "link GB/s": link_rates(),
+        "host memory GB/s": host_memory_rate(),
         "versions": {name: version(name) for name in ("torch", "transformers", *peers)},
     }
     results = {}

@@ -28,8 +28,10 @@ def estimate(model, tokens, state_bits, checkpoints):
     weights, largest = count * size, max(each.numel() for each in model.parameters()) * size
     # Two moments, and for 16-bit weights either a float32 master or a byte of remainder.
     state = count * ((2.06 + (size == 2)) if state_bits == 8 else (8 + 4 * (size == 2)))
-    kept = layers + _ACTIVATIONS if checkpoints else layers * _ACTIVATIONS
-    always = _SPARE + tokens * (kept * config.hidden_size * size + config.vocab_size * _LOGIT_BYTES)
+    row, logits = config.hidden_size * size, config.vocab_size * _LOGIT_BYTES
+    # With checkpoints, the logits are gone by the time that a layer is computed again.
+    a_token = layers * row + max(_ACTIVATIONS * row, logits) if checkpoints else layers * _ACTIVATIONS * row + logits
+    always = _SPARE + tokens * a_token
     in_transit, ring = 4 * largest, 3 * max(largest, weights / layers)
     return [
         Mode("none", "all on the GPU", always + 2 * weights + state, 0),

@@ -114,9 +114,8 @@ def main():
     )
     if not arguments.roomy:
         model.gradient_checkpointing_enable()
-    offload, reasons = choose_offload(
-        parser, arguments, model, free_gpu_memory(arguments.gpu_memory) if has_gpu else None
-    )
+    free = free_gpu_memory(arguments.gpu_memory) if has_gpu else None
+    offload, reasons = choose_offload(parser, arguments, model, free)
     print(f"Offload: {offload}. {reasons}")
     if offload == "parameters":
         opforge.offload_parameters(model, "cuda" if has_gpu else "cpu")
