@@ -105,7 +105,7 @@ LAYERS = {
 
 
 @pytest.mark.parametrize("name", LAYERS)
-def test_layers_train_and_evaluate_to_the_same_bits(name, gpu, monkeypatch):
+def test_layers_train_and_evaluate_to_the_same_bits(name, gpu):
     def run(model):
         torch.manual_seed(1)
         x = torch.randn(3, 5, 64).to(gpu.device).requires_grad_()
@@ -120,9 +120,9 @@ def test_layers_train_and_evaluate_to_the_same_bits(name, gpu, monkeypatch):
 
     # On the CPU alone, torch takes the transformer's fused operator under autocast.
     autocasts = name not in ("complex", "lstm") and (name, gpu.device.type) != ("transformer", "cpu")
-    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
     resident, offloaded = pair(gpu, LAYERS[name])
-    assert_same(run(offloaded), run(resident))
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True):
+        assert_same(run(offloaded), run(resident))
 
 
 def test_a_gradient_of_a_gradient(gpu):
