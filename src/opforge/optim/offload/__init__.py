@@ -109,7 +109,7 @@ class Offload:
         needed = self._state_bytes(lacking) if lacking else 0
         if needed and steps:
             widest = max(itemsize(step.batch.spec.dtype) for step in steps)
-            needed += HOST_BUFFERS * 2 * widest * buckets.size_for(sum(step.elements for step in steps))
+            needed += HOST_BUFFERS * 2 * widest * _bucket_size(steps)
         free_memory.require(needed, host_state.PURPOSE)
 
     def allocate_state(
@@ -117,10 +117,9 @@ class Offload:
     ) -> None:
         self._allocator.release_stale(states)
         steps = [step for step in all_steps if isinstance(step, OffloadedBatchStep)]
-        elements = sum(step.elements for step in steps)
+        elements = min(_bucket_size(steps), sum(step.elements_on_gpu for step in steps))
         for step in steps:
-            fetched = [step.batch.spec.dtype] * (1 if self._hooks else 2)
-            self._pipelines[step.gpu].reserve_host(min(buckets.size_for(elements), elements), fetched)
+            self._pipelines[step.gpu].reserve_host(elements, [step.batch.spec.dtype] * (1 if self._hooks else 2))
         for step in steps:
             unallocated = self._allocator.unallocated(step.batch, step.variant.state.tensor_names)
             self._allocator.allocate(step.gpu, unallocated, step.variant.state, step.group, states)
@@ -131,7 +130,7 @@ class Offload:
     ) -> Iterator[Callable[[], None]]:
         """Take the memory and the thread for the offloaded batches, and yield the function that steps them."""
         steps = [step for step in all_steps if isinstance(step, OffloadedBatchStep)]
-        size = buckets.size_for(sum(step.elements for step in steps))
+        size = _bucket_size(steps)
         bucket_steps: dict[Pipeline, list[BucketStep]] = defaultdict(list)
         for step in steps:
             with torch.no_grad():
@@ -162,6 +161,12 @@ _offloads: weakref.WeakSet[Offload] = weakref.WeakSet()
 def lacking_state_bytes(params: set[Tensor]) -> int:
     """How much host memory the next step of the parameters' optimizer will take, if they have one."""
     return max((offload._state_bytes(params) for offload in _offloads), default=0)
+
+
+def _bucket_size(steps: Sequence[OffloadedBatchStep]) -> int:
+    """Weights on the host need no staging there, so their buckets can be larger, and the cores pause less often."""
+    elements, on_gpu = sum(step.elements for step in steps), sum(step.elements_on_gpu for step in steps)
+    return buckets.size_for(elements) * (2 if on_gpu < elements / 2 else 1)
 
 
 def _reserve(pipeline: Pipeline, bucket_steps: list[BucketStep]) -> list[Tensor]:

@@ -107,6 +107,10 @@ class OffloadedBatchStep:
     def elements(self) -> int:
         return sum(map(Tensor.numel, self.weights))
 
+    @cached_property
+    def elements_on_gpu(self) -> int:
+        return self.elements - sum(map(Tensor.numel, itertools.compress(self.weights, self._is_on_host)))
+
     def prepare(self, states: States, mode: Mode) -> None:
         self._counts = [states[param]["step"] for param in self.batch.params] if self.variant.state.counters else []
         self._steps = list(map(Tensor.item, self._counts)) or [0.0] * len(self.weights)

@@ -114,7 +114,7 @@ class Pipeline:
         self._grow_host(_offsets([(elements, dtype) for dtype in dtypes])[-1])
 
     def _grow_host(self, size: int) -> None:
-        if size * HOST_BUFFERS > self._host_block.size:
+        if size * HOST_BUFFERS > self._host_block.size or not self._host_memory:
             self._host_block = self._gpu.allocate(size * HOST_BUFFERS)
             self._host_memory = [
                 self._host_block.tensor(torch.uint8, size, number * size) for number in range(HOST_BUFFERS)
@@ -155,14 +155,18 @@ class Pipeline:
                 on_gpu.append(self._step_on_gpu(waiting.pop(), *next(gpu_staging)))
             return fetched
 
+        def step_those_for_gpu() -> None:
+            for step in for_gpu:
+                self._step_on_gpu(step, *next(gpu_staging))
+
         refills = deque(submitter.submit(refill, number, None) for number in range(HOST_BUFFERS))
         try:
+            # While the cores are busy with their first buckets.
+            refills.append(submitter.submit(step_those_for_gpu))
             while refills:
                 if fetched := refills.popleft().result():
                     self._step_on_cores(fetched)
                     refills.append(submitter.submit(refill, fetched.number, fetched))
-            for step in for_gpu:
-                self._step_on_gpu(step, *next(gpu_staging))
         finally:
             # Also after an error: the buffers are about to be freed.
             futures.wait(refills)

@@ -3,10 +3,15 @@
 from dataclasses import replace
 
 import pytest
+import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from support import gpus
 from support.loops import LOOPS, SWITCHES, check
+from support.numerics import assert_same
+
+import opforge
+from opforge import optim
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*copied back", "ignore:.*reference cycle", "ignore:.*which is slow")
 
@@ -45,6 +50,18 @@ def test_any_order_of_the_streams_and_any_bucket_size(switches, base, speed, see
         monkeypatch.setattr("opforge.optim.offload.buckets.size_for", lambda elements: bucket)
         gpu = gpus.Simulated(speed, seed).install(monkeypatch)
         check(replace(LOOPS[base], **dict.fromkeys(switches, True)), gpu, OFFLOAD, 3, **precision)
+
+
+def test_a_model_that_has_nothing_on_the_gpu(gpu):
+    def train(place):
+        torch.manual_seed(0)
+        model = place(torch.nn.Linear(90, 90, bias=False), gpu.device)
+        optimizer = optim.AdamW(model.parameters(), offload="cpu")
+        model(torch.ones(90, device=gpu.device)).square().sum().backward()
+        optimizer.step()
+        return model.state_dict()
+
+    assert_same(train(opforge.offload_parameters), train(torch.nn.Module.to))
 
 
 def test_the_same_script_runs_with_no_gpu():
