@@ -59,8 +59,8 @@ class Machine:
         self.source.write_text(_TINY)
         self.settings = {"PATH": self.bin, "TORCH_EXTENSIONS_DIR": self.cache, "CUDA_HOME": ""}
         self.settings |= {"HOME": folder / "home", "XDG_CACHE_HOME": "", "TMPDIR": folder / "tmp"}
-        # transformers takes the empty XDG_CACHE_HOME for the working directory.
-        self.settings["HF_HOME"] = folder / "huggingface"
+        # DeepSpeed imports transformers, whose old releases would write to the working directory.
+        self.settings["HF_HOME"] = folder.parent / "huggingface"
         # A CUDA build of torch would bring this machine's own toolkits into every report.
         if not real_torch:
             self.at_start_up(_PRETENDING.format(None))
