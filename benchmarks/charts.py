@@ -72,7 +72,7 @@ def timelines(title, panels):
 
 def _pixel_runs(spans, scale):
     runs = []
-    for start, stop in ((round(start * scale), round(stop * scale)) for start, stop in spans):
+    for start, stop in ((max(round(start * scale), 0), round(stop * scale)) for start, stop in spans):
         if runs and start <= runs[-1][1]:
             runs[-1][1] = max(runs[-1][1], stop)
         elif stop > start:

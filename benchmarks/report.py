@@ -70,6 +70,16 @@ CAPPED = {
     "capped": "2.7B weights, float32 state, 10 GiB allowed",
     "Mistral-7B": "Mistral-7B, `state_bits=8`, 22 GiB allowed",
 }
+PARAMETER_OFFLOADS = {
+    "offload_parameters": "`offload_parameters`, `state_bits=8`",
+    "stochastic_rounding": "with `stochastic_rounding`",
+    "float32 state": "`offload_parameters`, float32 state",
+    "offload_gradients": "weights on the GPU: `offload_gradients`, `state_bits=8`",
+    "DeepSpeed": "DeepSpeed ZeRO-3 offload",
+    "FSDP2": "FSDP2 offload",
+    "in GPU memory": "the passes alone, in GPU memory",
+}
+CAPPED_PARAMETERS = {"7B": "Mistral-7B, 11 GiB allowed", "13B": "Llama-2-13B's shape, 22 GiB allowed"}
 PRECISIONS = {
     "float32": "float32 model, torch's AdamW",
     "float32, another seed": "the same, another seed",
@@ -266,11 +276,31 @@ def inference_page(folder):
     return parts, {}
 
 
+def require_runs(file, runs, names):
+    if lacking := [name for name in names if "ms" not in runs.get(name, {})]:
+        raise NotMeasuredError(f"{file} lacks {', '.join(lacking)}")
+
+
+def host_caption(machine):
+    return caption(machine | {"hardware": f"{machine['GPU']} and {machine['cores']} cores"})
+
+
+def lanes_of(run):
+    return {label: run["timeline"][lane] for lane, label in LANES.items()}
+
+
+def capped_table(rows):
+    cells = (
+        [label, with_range(timing), *(f"{run[key] / 2**30:.1f}" for key in ("peak host bytes", "GPU bytes"))]
+        for label, timing, run in rows
+    )
+    return table(["", "Iteration, ms", "Host, GiB", "GPU, GiB"], cells)
+
+
 def offload_page(folder):
     result, second = (read(folder / f"{name}.json") for name in ("offload", "offload-second-host"))
     runs, machine = result["runs"], result["machine"]
-    if lacking := [name for name in OFFLOADS | CAPPED if "ms" not in runs.get(name, {})]:
-        raise NotMeasuredError(f"offload.json lacks {', '.join(lacking)}")
+    require_runs("offload.json", runs, OFFLOADS | CAPPED)
 
     def ratio(runs, name):
         return factor(runs["DeepSpeed"]["ms"][0] / runs[name]["ms"][0]) if name in runs else ""
@@ -281,30 +311,44 @@ def offload_page(folder):
         ratios = ratio(runs, name), ratio(second["runs"], name)
         return [label, with_range(run["ms"]), *ratios, *(f"{cost:.1f}" for cost in costs)]
 
-    def capped_row(name, label):
-        return [
-            label,
-            with_range(runs[name]["ms"]),
-            *(f"{runs[name][key] / 2**30:.1f}" for key in ("peak host bytes", "GPU bytes")),
-        ]
-
     header = ["", "Iteration, ms", "Speed-up", "On a second host", "Set-up, s", "Host, bytes per weight", "GPU, GiB"]
-    note = caption(machine | {"hardware": f"{machine['GPU']} and {machine['cores']} cores"})
+    note = host_caption(machine)
     rates = (each["machine"]["link GB/s"]["both"] for each in (result, second))
     note += (
         "\nWith both directions busy, the link to the GPU moves {} GB/s each way, and {} on the second host.".format(
             *rates
         )
     )
-    panels = {
-        OFFLOADS[name].replace("`", ""): {label: runs[name]["timeline"][lane] for lane, label in LANES.items()}
-        for name in ("8-bit", "offload")
-    }
+    panels = {OFFLOADS[name].replace("`", ""): lanes_of(runs[name]) for name in ("8-bit", "offload")}
     parts = {
         "offload": f"{table(header, (row(*each) for each in OFFLOADS.items()))}\n\n{note}",
-        "capped": table(["", "Iteration, ms", "Host, GiB", "GPU, GiB"], (capped_row(*each) for each in CAPPED.items())),
+        "capped": capped_table((label, runs[name]["ms"], runs[name]) for name, label in CAPPED.items()),
     }
     return parts, {"offload.svg": charts.timelines("One iteration, from the start of the forward pass", panels)}
+
+
+def offload_parameters_page(folder):
+    result = read(folder / "offload_parameters.json")
+    runs, machine = result["runs"], result["machine"]
+    require_runs("offload_parameters.json", runs, [*PARAMETER_OFFLOADS, *CAPPED_PARAMETERS, "DeepSpeed, accumulating"])
+    runs["DeepSpeed"]["ms"] |= runs["DeepSpeed, accumulating"]["ms"]
+
+    def row(name, label):
+        run, (one, four) = runs[name], (runs[name]["ms"][passes] for passes in "14")
+        ratio, share = runs["DeepSpeed"]["ms"]["1"][0] / one[0], runs["in GPU memory"]["ms"]["4"][0] / four[0]
+        costs = (f"{cost:.1f}" for cost in (run["host bytes"] / run["parameters"], run["GPU bytes"] / 2**30))
+        return [label, with_range(one), factor(ratio), with_range(four), f"{share:.0%}", *costs]
+
+    header = ["", "Iteration, ms", "Speed-up", "With 4 micro-batches, ms", "Of the speed in GPU memory"]
+    rows = table([*header, "Host, bytes per weight", "GPU, GiB"], (row(*each) for each in PARAMETER_OFFLOADS.items()))
+    note = (
+        f"{host_caption(machine)}\nWith both directions busy, the link to the GPU moves {machine['link GB/s']['both']} "
+        f"GB/s each way. The cores move {machine['host memory GB/s']} GB/s in an addition."
+    )
+    capped = capped_table((label, runs[name]["ms"]["1"], runs[name]) for name, label in CAPPED_PARAMETERS.items())
+    panels = {"offload_parameters, state_bits=8": lanes_of(runs["offload_parameters"])}
+    picture = charts.timelines("One iteration, from the start of the forward pass", panels)
+    return {"iterations": f"{rows}\n\n{note}", "capped": capped}, {"offload-parameters.svg": picture}
 
 
 def eight_bit_page(folder):
@@ -336,6 +380,7 @@ PAGES = {
     "deepspeed.md": deepspeed_page,
     "inference.md": inference_page,
     "offload.md": offload_page,
+    "offload-parameters.md": offload_parameters_page,
     "8-bit.md": eight_bit_page,
 }
 
